@@ -1,0 +1,51 @@
+"""The errors that uopc raises. Each is also the built-in type that users would catch."""
+
+from __future__ import annotations
+
+__all__ = [
+    "AxisError",
+    "CompileError",
+    "DTypeError",
+    "DeviceError",
+    "GradientError",
+    "JitError",
+    "SettingError",
+    "ShapeError",
+    "UopcError",
+]
+
+
+class UopcError(Exception):
+    """The base of every error below."""
+
+
+class ShapeError(UopcError, ValueError, RuntimeError):
+    """Shapes that do not fit. NumPy raises ValueError for these and PyTorch RuntimeError."""
+
+
+class AxisError(UopcError, IndexError, ValueError):
+    """An axis that the tensor does not have."""
+
+
+class DTypeError(UopcError, TypeError, RuntimeError):
+    """An element type that the operation does not take."""
+
+
+class GradientError(UopcError, RuntimeError):
+    """A gradient that cannot be computed."""
+
+
+class JitError(UopcError, RuntimeError):
+    """Something that a jitted function may not do."""
+
+
+class DeviceError(UopcError, ValueError, RuntimeError):
+    """A device that is unknown or cannot be used."""
+
+
+class SettingError(UopcError, ValueError):
+    """An unknown setting, or a value that it does not take."""
+
+
+class CompileError(UopcError, RuntimeError):
+    """A fault in the compiler itself."""

@@ -1,0 +1,129 @@
+"""Settings: read from the environment once, and overridden per thread by `Context`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from uopc.errors import SettingError
+
+
+class Settings(NamedTuple):
+    dev: str = "CPU"
+    beam: int = 0
+    debug: int = 0
+    noopt: bool = False
+    threads: int = 0  # 0 means every core that this process may use.
+    training: bool = False
+    cache: str = ""  # Empty means the platform's cache folder.
+    verify: bool = False
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, float) or int(value) < 0:
+        raise ValueError
+    return int(value)
+
+
+def _switch(value: Any) -> bool:
+    words = {"true": True, "false": False}
+    return words[text] if (text := str(value).lower()) in words else _count(value) > 0
+
+
+def _device(value: Any) -> str:
+    if (name := str(value).upper()) not in ("CPU", "CUDA"):
+        raise ValueError
+    return name
+
+
+class _Spec(NamedTuple):
+    field: str
+    parse: Callable[[Any], Any]
+    expected: str
+
+
+_SPECS = {
+    "DEV": _Spec("dev", _device, "CPU or CUDA"),
+    "BEAM": _Spec("beam", _count, "a whole number, 0 or more"),
+    "DEBUG": _Spec("debug", _count, "a whole number, 0 or more"),
+    "NOOPT": _Spec("noopt", _switch, "0 or 1"),
+    "THREADS": _Spec("threads", _count, "a whole number, 0 or more"),
+    "TRAINING": _Spec("training", _switch, "0 or 1"),
+    "UOPC_CACHE": _Spec("cache", os.fspath, "a folder"),
+    "UOPC_VERIFY": _Spec("verify", _switch, "0 or 1"),
+}
+
+
+def _parse(name: str, spec: _Spec, value: Any) -> Any:
+    try:
+        return spec.parse(value)
+    except (TypeError, ValueError):
+        raise SettingError(f"{name}={value!r} is not valid: expected {spec.expected}") from None
+
+
+def _from_environment() -> Settings:
+    values: dict[str, Any] = {}
+    for name, spec in _SPECS.items():
+        prefixed = "UOPC_" + name.removeprefix("UOPC_")
+        if text := os.environ.get(prefixed):
+            values[spec.field] = _parse(prefixed, spec, text)
+        elif text := os.environ.get(name):
+            try:
+                values[spec.field] = _parse(name, spec, text)
+            except SettingError as error:  # Other tools use these names too.
+                warnings.warn(f"uopc ignores this variable. {error}", stacklevel=2)
+    return Settings(**values)
+
+
+_DEFAULTS = _from_environment()
+
+
+class _ThreadSettings(threading.local):
+    def __init__(self) -> None:
+        self.now = _DEFAULTS
+        self.outer: list[Settings] = []
+
+
+_local = _ThreadSettings()
+
+
+def current() -> Settings:
+    return _local.now
+
+
+def change(**fields: Any) -> None:
+    """Changes this thread's settings until the enclosing `Context`, if any, ends."""
+    _local.now = _local.now._replace(**fields)
+
+
+class Context(ContextDecorator):
+    """Overrides settings in this thread, for a `with` block or a decorated function."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._fields = {}
+        for name, value in settings.items():
+            if (spec := _SPECS.get(name) or _SPECS.get(name.removeprefix("UOPC_"))) is None:
+                raise SettingError(f"unknown setting {name}: expected one of {', '.join(_SPECS)}")
+            self._fields[spec.field] = _parse(name, spec, value)
+
+    def __enter__(self) -> None:
+        _local.outer.append(_local.now)
+        change(**self._fields)
+
+    def __exit__(self, *exception: object) -> None:
+        _local.now = _local.outer.pop()
+
+
+def cache_folder() -> Path:
+    if chosen := current().cache:
+        return Path(chosen).expanduser()
+    if xdg := os.environ.get("XDG_CACHE_HOME"):
+        return Path(xdg) / "uopc"
+    default = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform)
+    return Path(os.path.expanduser(default or "~/.cache")) / "uopc"

@@ -1,0 +1,113 @@
+"""Facts about the machine that a kernel is scheduled and compiled for."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from uopc import settings
+from uopc.errors import DeviceError
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """A CPU or a GPU. Make one with `Target.cpu()` or `Target.cuda(arch)`."""
+
+    device: str
+    arch: str
+    triple: str = ""
+    features: str = ""
+    vector_bytes: int = 16
+    vector_registers: int = 16
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+    threads: int = 1  # Worker threads on a CPU; the most threads in a block on a GPU.
+    shared_bytes: int = 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device != "CPU"
+
+    @staticmethod
+    def cpu(isa: str | None = None) -> Target:
+        """This machine, or a typical one with the instruction set "avx2", "avx512" or "neon".
+
+        The variable UOPC_ISA gives `isa` a default.
+        """
+        return _cpu(isa or _DEFAULT_ISA, settings.current().threads)
+
+    @staticmethod
+    def cuda(arch: str) -> Target:
+        """An NVIDIA GPU of an architecture such as "sm_90". None has to be present."""
+        if not re.fullmatch(r"sm_\d{2,3}[af]?", str(arch)):
+            raise DeviceError(f"unknown CUDA architecture {arch!r}: expected one like 'sm_90'")
+        return Target("CUDA", arch, threads=1024, shared_bytes=48 * KIB)
+
+
+_DEFAULT_ISA = os.environ.get("UOPC_ISA", "")
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_TYPICAL = {
+    "avx2": Target("CPU", "haswell", _X86, "+avx2,+fma,+f16c", 32, 16),
+    "avx512": Target("CPU", "skylake-avx512", _X86, "+avx512f,+fma,+f16c", 64, 32, 32 * KIB, KIB**2),
+    "neon": Target("CPU", "neoverse-n1", _ARM, "+neon", 16, 32, 64 * KIB, KIB**2),
+}
+
+
+@functools.cache
+def _cpu(isa: str, threads: int) -> Target:
+    if isa and isa not in _TYPICAL:
+        raise DeviceError(f"unknown instruction set {isa!r}: expected one of {', '.join(_TYPICAL)}")
+    return replace(_TYPICAL[isa] if isa else _host(), threads=threads or _usable_cores())
+
+
+@functools.cache
+def _host() -> Target:
+    triple = llvm.get_process_triple()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them.
+        features = ""
+    present = features.split(",")
+    vector_bytes = 64 if "+avx512f" in present else 32 if "+avx" in present else 16
+    registers = 32 if vector_bytes == 64 or triple.startswith(("aarch64", "arm64")) else 16
+    caches = _data_caches()
+    return Target(
+        "CPU", llvm.get_host_cpu_name(), triple, features, vector_bytes, registers,
+        l1_bytes=caches.get(1, Target.l1_bytes), l2_bytes=caches.get(2, Target.l2_bytes),
+    )  # fmt: skip
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _data_caches() -> dict[int, int]:
+    """Bytes by level, as far as the system tells."""
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        size, level = _read(folder / "size"), _read(folder / "level")
+        if _read(folder / "type") != "Instruction" and re.fullmatch(r"[1-9]\d*K", size) and level:
+            sizes[int(level)] = int(size[:-1]) * KIB
+    return sizes
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    group = Path("/sys/fs/cgroup")
+    quota = _read(group / "cpu.max").split() or [
+        _read(group / "cpu" / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    ]
+    if len(quota) == 2 and all(part.isdigit() for part in quota):
+        return max(1, min(cores or 1, math.ceil(int(quota[0]) / int(quota[1]))))
+    return cores or 1
