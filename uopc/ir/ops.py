@@ -74,6 +74,7 @@ class Ops(FastEnum):
     REM = auto()
     RAW_SHL = auto()
     RAW_SHR = auto()
+    RARELY = auto()  # (condition, usual, operands...): libm's `arg` of them where it is true.
     RAW_CAST = auto()  # Float to integer, undefined out of range.
 
     # Movement: each element of the result is one element of the first source.

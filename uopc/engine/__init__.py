@@ -1,0 +1,1 @@
+"""Joins the stages: plans, compiles, caches, tunes and runs. Private."""

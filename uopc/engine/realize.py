@@ -1,0 +1,144 @@
+"""Computes pending storages so that every reader keeps the version that it saw."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+
+from uopc.engine.plan import Plan, plan_for
+from uopc.engine.state import LOCK, Storage, allocate, evict, memo, run_with_next_realize, take_due
+from uopc.engine.structure import Structure, reachable
+from uopc.errors import JitError
+from uopc.ir.ops import MOVEMENT, Ops
+from uopc.ir.uop import UOp, toposort
+from uopc.runtime.memory import Memory
+
+
+def realize(storages: Iterable[Storage]) -> None:
+    """Gives each storage its value in its own memory, and runs this thread's pending writes."""
+    with LOCK:
+        due = take_due()
+        targets = [storage for storage in dict.fromkeys([*storages, *due]) if storage.is_pending]
+        if not targets:
+            return
+        try:
+            _realize(targets)
+        except (IndexError, KeyboardInterrupt):
+            for storage in due:
+                if storage.is_pending and not storage.value.checked:
+                    run_with_next_realize(storage)
+            raise
+
+
+def _realize(targets: list[Storage]) -> None:
+    plan, inputs, words, outputs = _run_until_state_is_written(targets)
+    if not plan.writes_state:
+        for storage, memory in zip(targets, outputs, strict=True):
+            storage.settle(memory)
+        return
+    with _interrupts_deferred():
+        # Only once the graph is gone can it be seen who else holds an old version.
+        replaced = [s.settle(memory) for s, memory in zip(targets, outputs, strict=True)]
+        try:
+            for version in replaced:
+                evict(version)
+        finally:
+            plan.finish(words)
+    del inputs  # They had to outlive the graph.
+
+
+def _run_until_state_is_written(
+    targets: list[Storage],
+) -> tuple[Plan, list[Memory], list[int], list[Memory]]:
+    nodes = reachable([storage.value for storage in targets])
+    targets += _worth_keeping(nodes, targets)
+    structure = Structure([s.value for s in targets], [s.resident for s in targets], nodes)
+    plan = plan_for(structure)
+    inputs = [memory_of(node) for node in structure.buffers]
+    outputs = [allocate(s.value) if s.resident is None else s.memory for s in targets]
+    arena = Memory(plan.arena_bytes)
+    words = [memory.address for memory in inputs]
+    words += [bits_of(node) for node in structure.scalars]
+    words += [memory.address for memory in (*outputs, arena)]
+    if (failed := plan.start(words)) is not None:
+        check = structure.checks[failed]
+        _undo_writes(targets, check)
+        raise check_error(check)
+    for node in nodes:
+        if node.src and node.op not in MOVEMENT:
+            memo(node).evaluated = True
+    return plan, [*inputs, arena], words, outputs
+
+
+def memory_of(node: UOp) -> Memory:
+    memory: Memory | None = node.arg.memory
+    if memory is None:
+        raise JitError(
+            "this tensor has no data: it comes from a trace that failed, "
+            "or memory ran out while its old value was being saved"
+        )
+    return memory
+
+
+def bits_of(scalar: UOp) -> int:
+    bits: int | None = scalar.arg.bits
+    if bits is None:
+        raise ValueError(f"the Variable {scalar.arg.name} has no value: call bind on it")
+    return bits
+
+
+def check_error(check: UOp) -> IndexError:
+    return IndexError(f"{check.arg.message}, at {check.origin or 'an unknown line'}")
+
+
+def _worth_keeping(nodes: Sequence[UOp], targets: list[Storage]) -> list[Storage]:
+    """Live tensors inside the graph that would otherwise be recomputed or cost a copy."""
+    costly = {storage.resident for storage in targets if storage.resident is not None}
+    costly.update(node for node in nodes if node.memo is not None and node.memo.evaluated)
+    if not costly:
+        return []
+    kept = dict.fromkeys(targets)
+    for node in nodes:
+        notes = node.memo
+        if notes is not None and notes.known is not None:
+            costly.discard(node)
+        elif node in costly or not costly.isdisjoint(node.src):
+            costly.add(node)
+            holder = notes and notes.holder and notes.holder()
+            if holder is not None and holder.value is node and holder.resident is None:
+                kept[holder] = None
+    return list(kept)[len(targets) :]
+
+
+def _undo_writes(targets: list[Storage], failed: UOp) -> None:
+    """Run at once, the line with the bad index would have raised before it wrote anything."""
+    for storage in targets:
+        while storage.earlier and failed in toposort([storage.value]):
+            storage.value, storage.earlier = storage.earlier[-1], storage.earlier[:-1]
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C between settling a storage and filling its memory would leave it with stale data."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(caught[0], None)
+
+
+def compute(value: UOp) -> Memory:
+    """Memory that holds `value`, to be read at once."""
+    if value.op is Ops.BUFFER:
+        return memory_of(value)
+    realize([storage := Storage(value)])
+    return storage.memory

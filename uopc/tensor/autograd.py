@@ -1,0 +1,176 @@
+"""The record of operations, kept apart from what has been computed, and the pass back over it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ContextDecorator
+from types import FrameType
+from typing import Any
+
+from uopc.errors import GradientError
+from uopc.ir.uop import Origin, UOp
+
+# Called with the gradient, the result and the inputs, all tensors. Gives a gradient per input.
+GradientRule = Callable[..., Sequence[Any]]
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+
+
+class _Mode(threading.local):
+    def __init__(self) -> None:
+        self.recording = True
+        self.outer: list[bool] = []
+        self.origin: Origin | None = None  # The forward line, while its gradient is being built.
+        self.trace: Any = None
+
+
+mode = _Mode()
+
+
+class recording(ContextDecorator):
+    """Turns the record on or off in this thread."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+
+    def __enter__(self) -> None:
+        mode.outer.append(mode.recording)
+        mode.recording = self._enabled
+
+    def __exit__(self, *exception: object) -> None:
+        mode.recording = mode.outer.pop()
+
+
+def no_grad(function: Callable[..., Any] | None = None) -> Any:
+    """Records nothing for gradients, in a `with` block or a decorated function."""
+    return recording(False) if function is None else recording(False)(function)
+
+
+def user_line() -> Origin:
+    """The innermost line on the stack that is not uopc's."""
+    if mode.origin is not None:
+        return mode.origin
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not (file := frame.f_code.co_filename).startswith(_PACKAGE):
+            return Origin(file, frame.f_lineno)
+        frame = frame.f_back
+    return Origin()
+
+
+class Node:
+    """How one value was made. It holds values, not tensors, so it forms no cycle with them.
+
+    A leaf has no parents. A dropped node has no rule, and its parents are the leaves that it hid.
+    """
+
+    __slots__ = ("freed", "inputs", "owner", "parents", "result", "rule", "tracked")
+
+    def __init__(
+        self,
+        parents: tuple[Node | None, ...] = (),
+        rule: GradientRule | None = None,
+        inputs: tuple[UOp, ...] = (),
+        result: UOp | None = None,
+    ) -> None:
+        self.parents, self.rule, self.inputs, self.result = parents, rule, inputs, result
+        self.owner: weakref.ref[Any] | None = None  # The tensor that has this value.
+        self.freed = False
+        self.tracked = False  # Whether a leaf with requires_grad=True lies behind it.
+        for parent in parents:
+            if parent is not None and parent.tracked:
+                self.tracked = True
+
+    @property
+    def is_leaf(self) -> bool:
+        return not self.parents and not self.freed
+
+    @property
+    def tensor(self) -> Any:
+        return None if self.owner is None else self.owner()
+
+
+def ancestry(roots: Iterable[Node | None]) -> list[Node]:
+    """The nodes behind `roots`, each after its parents."""
+    order: list[Node] = []
+    seen: set[Node | None] = {None}
+    stack: list[tuple[Node | None, Any]] = [(None, iter(roots))]
+    while stack:
+        node, remaining = stack[-1]
+        for parent in remaining:
+            if parent not in seen:
+                seen.add(parent)
+                stack.append((parent, iter(parent.parents)))
+                break
+        else:
+            stack.pop()
+            if node is not None:
+                order.append(node)
+    return order
+
+
+def live_leaves(roots: Iterable[Node | None]) -> tuple[Node, ...]:
+    return tuple([n for n in ancestry(roots) if not n.parents and n.tensor is not None])
+
+
+def propagate(
+    root: Node,
+    seed: Any,
+    wanted: Collection[Node],
+    wrap: Callable[[UOp, Node | None], Any],
+) -> tuple[dict[Node, Any], set[Node]]:
+    """The gradient of each wanted node, and the nodes that a dropped record cuts off from it."""
+    order = ancestry([root])
+    needed: set[Node | None] = set()
+    for node in order:
+        if node.freed:
+            raise GradientError(
+                "the record of this result was freed by an earlier backward: "
+                "pass retain_graph=True to that call, or detach() the result"
+            )
+        if node in wanted or not needed.isdisjoint(node.parents):
+            needed.add(node)
+    flowing, found = {root: seed}, {}
+    cut_off: set[Node] = set()
+    outer_origin = mode.origin
+    try:
+        for node in reversed(order):
+            if (gradient := flowing.pop(node, None)) is None:
+                continue
+            if node in wanted:
+                found[node] = gradient
+            if node.rule is None or node.result is None:
+                cut_off.update(parent for parent in node.parents if parent is not None)
+            elif not needed.isdisjoint(node.parents):
+                mode.origin = node.result.origin
+                inputs = map(wrap, node.inputs, node.parents)
+                parts = node.rule(gradient, wrap(node.result, node), *inputs)
+                for parent, part in zip(node.parents, parts, strict=True):
+                    if parent is not None and part is not None and parent in needed:
+                        flowing[parent] = flowing[parent] + part if parent in flowing else part
+    finally:
+        mode.origin = outer_origin
+    return found, cut_off
+
+
+def free(root: Node) -> None:
+    """Lets go of the values that the record behind `root` saved."""
+    for node in ancestry([root]):
+        if node.rule is None:
+            continue
+        if node.tracked:
+            node.parents, node.freed = (), True
+        else:  # Data that a few operations merely prepared may be used again.
+            node.parents = live_leaves(node.parents)
+        node.rule, node.inputs, node.result = None, (), None
+
+
+def dropped_error() -> GradientError:
+    return GradientError(
+        "the gradient would pass through a result whose record was dropped, by realize or by an "
+        "earlier backward: set requires_grad=True on the leaf before computing with it"
+    )

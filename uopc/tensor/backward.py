@@ -1,0 +1,138 @@
+"""The methods that ask for gradients."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from uopc.engine.state import run_with_next_realize
+from uopc.errors import DTypeError, GradientError, ShapeError
+from uopc.ir import graph
+from uopc.ir.uop import UOp, const
+from uopc.tensor.autograd import ancestry, dropped_error, free, mode, propagate, recording
+from uopc.tensor.core import Core
+
+_CUT_OFF = object()  # In place of a gradient that a dropped record makes incomplete.
+
+
+class Differentiable(Core):
+    __slots__ = ()
+
+    @property
+    def grad(self) -> Self | None:
+        """The sum of the gradients that `backward` has found for this tensor, if any."""
+        this = self._local()
+        if mode.trace is not None:
+            mode.trace.read_grad(this)
+        if this._grad is _CUT_OFF:
+            raise dropped_error()
+        grad: Self | None = this._grad
+        return grad
+
+    @grad.setter
+    def grad(self, grad: Self | None) -> None:
+        if grad is not None and grad.shape != self.shape:
+            raise ShapeError(f"grad: expected the tensor's shape {self.shape}, got {grad.shape}")
+        this = self._local()
+        if mode.trace is not None:
+            mode.trace.wrote_grad(this)
+        this._grad = grad
+
+    def _seed(self, op: str, gradient: Self | None) -> Self:
+        if not self.dtype.is_float:
+            raise DTypeError(f"{op}: only floats have gradients, not {self.dtype}")
+        if gradient is None:
+            if any(size != 1 for size in self.shape):
+                raise GradientError(
+                    f"{op}: a result of shape {self.shape} is not a scalar: pass `gradient`"
+                )
+            return self._wrap(graph.expand(const(1, self.dtype), self.shape))
+        if gradient.shape != self.shape:
+            raise ShapeError(f"{op}: `gradient` has shape {gradient.shape}, not {self.shape}")
+        return gradient._cast_like(self)
+
+    def _cast_like(self, other: Core) -> Self:
+        dtype = other.dtype
+        return self._apply(lambda g: g.cast(dtype), lambda g, _, x: [g._cast_like(x)])
+
+    def backward(
+        self, gradient: Self | None = None, retain_graph: bool = False, create_graph: bool = False
+    ) -> Self:
+        """Adds this result's gradient to `.grad` of each live leaf that does not refuse it.
+
+        The record is then freed, unless `retain_graph`. With `create_graph` it is kept, and the
+        gradients can be differentiated in turn.
+        """
+        seed = self._seed("backward", gradient)
+        if (root := self._read()[1]) is None:
+            raise GradientError(
+                "backward: this result has no record: it was computed under no_grad, "
+                "or only from tensors that are detached or have requires_grad=False"
+            )
+        # What was computed from unmarked data may be the user's idea of a leaf, so it counts too.
+        owners = {
+            node: tensor
+            for node in ancestry([root])
+            if (tensor := node.tensor) is not None and (node.is_leaf or not node.tracked)
+        }
+        asked = any(node.tracked for node in owners)
+        with recording(create_graph):
+            found, cut_off = propagate(root, seed, owners, self._wrap)
+            cut_off.intersection_update(owners)
+            if any(node.tracked or not asked for node in cut_off):
+                raise dropped_error()
+            for node, part in found.items():
+                owners[node]._accumulate(part, create_graph)
+        for node in cut_off:
+            owners[node]._grad = _CUT_OFF
+        if not (retain_graph or create_graph):
+            free(root)
+        if mode.trace is None:  # The optimiser is about to overwrite what the loss reads.
+            run_with_next_realize(self._storage)
+        return self
+
+    def _accumulate(self, part: Self, create_graph: bool) -> None:
+        if self._grad is _CUT_OFF:
+            return
+        if (total := self.grad) is None:
+            self.grad = part._apply(_same, lambda g, *_: [g])
+        elif create_graph:
+            self.grad = total._apply(UOp.__add__, lambda g, *_: [g, g], part)
+        else:
+            total._write(total._apply(UOp.__add__, None, part))
+
+    def gradient(self, *targets: Self, gradient: Self | None = None) -> list[Self]:
+        """The gradient of this result for each target. It can be differentiated in turn.
+
+        The record and every `.grad` stay as they are.
+        """
+        seed = self._seed("gradient", gradient)
+        targets = tuple(target._local() for target in targets)
+        for target in targets:
+            if not target.dtype.is_float:
+                raise DTypeError(f"gradient: only floats have gradients, not {target.dtype}")
+            if target._read()[1] is None:
+                raise GradientError(
+                    "gradient: a target has no record: it is detached, has requires_grad=False, "
+                    "or was computed under no_grad"
+                )
+        if (root := self._read()[1]) is None:
+            raise GradientError("gradient: this result has no record")
+        places = {id(target) for target in targets}
+        wanted = {node for node in ancestry([root]) if id(node.tensor) in places}
+        found, cut_off = propagate(root, seed, wanted, self._wrap)
+        hidden = {node for target in targets for node in ancestry([target._read()[1]])}
+        if not cut_off.isdisjoint(hidden):
+            raise dropped_error()
+        results = []
+        for target in targets:
+            parts = [part for node, part in found.items() if node.tensor is target]
+            total = parts[0]._apply(_same, lambda g, *_: [g]) if parts else None
+            for part in parts[1:]:
+                total = part._apply(UOp.__add__, lambda g, *_: [g, g], total)
+            zeros = graph.expand(const(0, target.dtype), target.shape)
+            results.append(self._leaf(zeros) if total is None else total)
+        return results
+
+
+def _same(value: UOp) -> UOp:
+    return value

@@ -1,0 +1,256 @@
+"""What a tensor is: a storage or a view of one, and its place in the record for gradients."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self
+
+from uopc.dtype import DType
+from uopc.engine.realize import compute, realize
+from uopc.engine.state import Storage, run_with_next_realize
+from uopc.errors import DTypeError, GradientError, JitError, ShapeError
+from uopc.ir import graph
+from uopc.ir.ops import Ops
+from uopc.ir.uop import Shape, UOp
+from uopc.runtime.memory import Memory
+from uopc.tensor import layout
+from uopc.tensor.autograd import GradientRule, Node, live_leaves, mode, user_line
+
+
+class Core:
+    """The state of a tensor. Families of operations derive from it, and `Tensor` from them."""
+
+    __slots__ = (
+        "__dict__", "__weakref__", "_cut", "_grad", "_node", "_parent", "_requires_grad",
+        "_storage", "_trace", "_view",
+    )  # fmt: skip
+
+    _storage: Storage  # Shared with the parent, in a view.
+    _parent: Self | None  # What this is a view of: a base, or a view that is cut.
+    _view: UOp | None  # Movements of a HOLE with the parent's shape.
+    _cut: bool  # A view with a record of its own, as `detach` makes.
+    _node: Node | None
+    _requires_grad: bool | None
+    _grad: Any
+    _trace: Any  # The trace of `jit` in which it was made.
+
+    def _become(self, storage: Storage, node: Node | None) -> None:
+        self._storage, self._node, self._trace = storage, node, mode.trace
+        self._parent = self._view = self._requires_grad = self._grad = None
+        self._cut = False
+
+    @classmethod
+    def _wrap(cls, value: UOp, node: Node | None = None, resident: bool = False) -> Self:
+        """A tensor that shares `node` without owning it. With none, it is a constant."""
+        tensor = object.__new__(cls)
+        tensor._become(Storage(value, resident), node)
+        return tensor
+
+    @classmethod
+    def _leaf(cls, value: UOp, resident: bool = False) -> Self:
+        """A new tensor with no history. If `resident`, it owns the BUFFER `value`."""
+        value.origin = value.origin or user_line()
+        tensor = cls._wrap(value, None, resident)
+        tensor._own(Node())
+        return tensor
+
+    def _own(self, node: Node | None) -> None:
+        if self._node is not None and self._node.tensor is self:
+            self._node.owner = None
+        self._node = node if self.dtype.is_float else None
+        if self._node is not None:
+            self._node.owner = weakref.ref(self)
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis. One that comes from a `Variable` is symbolic."""
+        return self._storage.value.shape if self._view is None else self._view.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self._storage.value.dtype
+
+    @property
+    def uop(self) -> UOp:
+        """The graph of the tensor's present value. Opaque."""
+        return self._read()[0]
+
+    def _local(self) -> Self:
+        """This tensor, or its stand-in if a trace that did not make it is running."""
+        if (trace := mode.trace) is None or self._trace is trace:
+            return self
+        stand_in: Self = trace.capture(self)
+        return stand_in
+
+    def _read(self) -> tuple[UOp, Node | None]:
+        """The value as it is now, and how it was made."""
+        this = self._local()
+        if this._parent is None or this._view is None:
+            return this._storage.read(), this._node
+        base, parent = this._parent._read()
+        value = graph.apply_view(this._view, base)
+        if this._cut or parent is None:
+            return value, this._node
+        view = this._view
+        node = Node((parent,), lambda grad, *_: [grad._unview(view)], (base,), value)
+        node.owner = weakref.ref(this)
+        return value, node
+
+    def _unview(self, view: UOp) -> Self:
+        """The gradient of a view's base, given this gradient of the view."""
+        raise NotImplementedError
+
+    def _apply(self, build: Any, rule: GradientRule | None, *others: Core) -> Self:
+        """The tensor `build(*values)` of this tensor and `others`.
+
+        `rule(grad, result, *inputs)` gives each input's gradient, of its shape and type, or None.
+        It must not close over tensors: its arguments keep the versions that were read.
+        """
+        values, parents = zip(self._read(), *[other._read() for other in others], strict=True)
+        value: UOp = build(*values)
+        if value.origin is None:
+            value.origin = user_line()
+        result = self._wrap(value)
+        if rule is not None and mode.recording and value.dtype.is_float:
+            has_history = any(parents)
+            result._own(Node(parents, rule, values, value) if has_history else None)
+        return result
+
+    def _viewed(self, move: Any) -> Self:
+        """The view `move(hole)`, which reads and writes this tensor's elements."""
+        this = self._local()
+        if not mode.recording and not (this._cut and this._node is None):
+            this = this.detach()
+        parent, inner = this, graph.hole(this.shape, this.dtype)
+        if this._parent is not None and this._view is not None and not this._cut:
+            parent, inner = this._parent, this._view
+        view = object.__new__(type(self))
+        view._become(this._storage, None)
+        view._parent, view._view = parent, move(inner)
+        return view
+
+    def _base_and_view(self) -> tuple[Self, UOp]:
+        """The tensor that owns the storage, and this one as a view of it."""
+        if self._parent is None or self._view is None:
+            return self, graph.hole(self.shape, self.dtype)
+        base, view = self._parent._base_and_view()
+        return base, graph.apply_view(self._view, view)
+
+    def detach(self) -> Self:
+        """The same elements, through which no gradient flows."""
+        base, view = self._local()._base_and_view()
+        detached = object.__new__(type(self))
+        detached._become(base._storage, None)
+        detached._parent, detached._view = base, view
+        detached._cut, detached._requires_grad = True, False
+        return detached
+
+    def _write(self, source: Core) -> None:
+        """Gives the elements new values, of the same shape and type, from this line on."""
+        this = self._local()
+        base, view = this._base_and_view()
+        value, node = source._read()
+        if layout.overlaps(view):
+            raise ShapeError(
+                "cannot write to a view in which several elements share one place, "
+                "as after expand: clone() it first"
+            )
+        old, old_node = base._read()
+        storage = base._storage
+        new = graph.update(old, value, view)
+        new.origin = new.origin or user_line()
+        storage.write(new)
+        if mode.trace is None:
+            run_with_next_realize(storage)
+        is_cut = this._cut or (this._parent is not None and this._parent._cut)
+        if is_cut or not mode.recording or base._requires_grad or base._stays_a_leaf(node):
+            return
+
+        def rule(grad: Self, *_: Self) -> Sequence[Self]:
+            zeros = grad._wrap(graph.expand(new.const_like(0), view.shape))
+            kept = grad._apply(lambda g: g, lambda g, *_: [g])
+            kept._viewed(lambda hole: graph.apply_view(view, hole))._write(zeros)
+            return kept, grad._viewed(lambda hole: graph.apply_view(view, hole))
+
+        covers = all(step.op in (Ops.RESHAPE, Ops.PERMUTE) for step in graph.view_steps(view))
+        base._own(Node((None if covers else old_node, node), rule, (old, value), new))
+
+    def _stays_a_leaf(self, written: Node | None) -> bool:
+        """Whether a write of a value with this history leaves a leaf a leaf, as an update does."""
+        if self._node is not None and not self._node.is_leaf:
+            return False
+        if written is not None and written.tracked:
+            return False
+        return all(leaf is self._node for leaf in live_leaves([written]))
+
+    @property
+    def requires_grad(self) -> bool | None:
+        """True if a gradient is asked for, False if it is refused, and None if neither."""
+        this = self._local()
+        if this._requires_grad is not None and (this._node is None or this._node.is_leaf):
+            return this._requires_grad
+        if this._parent is not None and not this._cut:
+            return this._parent.requires_grad
+        if this._node is None:
+            return None if this.dtype.is_float else False
+        return this._node.tracked or None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool | None) -> None:
+        this = self._local()
+        if wanted and not this.dtype.is_float:
+            raise DTypeError(f"requires_grad: only floats have gradients, not {this.dtype}")
+        if not this._is_leaf and this.requires_grad:
+            if wanted:
+                return
+            raise GradientError("requires_grad: this tensor is not a leaf: use detach() instead")
+        if this._parent is not None:
+            (this._parent, this._view), this._cut = this._base_and_view(), True
+        if wanted is False:
+            this._own(None)
+        elif this._node is None or not this._node.is_leaf or this._node.tensor is not this:
+            this._own(Node())
+        if this._node is not None:
+            this._node.tracked = bool(wanted)
+        this._requires_grad = None if wanted is None else bool(wanted)
+
+    @property
+    def _is_leaf(self) -> bool:
+        if self._parent is not None and not self._cut:
+            return False
+        return self._node is None or self._node.is_leaf
+
+    def realize(self, *others: Core) -> Self:
+        """Computes this tensor and `others` now, together. Results do not depend on it."""
+        tensors = [tensor._local() for tensor in (self, *others)]
+        if mode.trace is None:
+            realize([tensor._storage for tensor in tensors])
+        for tensor in tensors:
+            tensor._drop_record()
+        return self
+
+    def _drop_record(self) -> None:
+        """Lets go of a history that no gradient was asked of, so that loops stay flat."""
+        base = self if self._parent is None or self._cut else self._parent
+        node = base._node
+        if node is not None and node.rule is not None and not node.tracked:
+            leaves = live_leaves([node])
+            if not any(leaf.tracked for leaf in leaves):
+                base._own(Node(leaves))
+
+    def _memory(self) -> Memory:
+        """The elements in row-major order, with the strides of the largest symbolic shape.
+
+        Hold `engine.state.LOCK` from this call until they are copied.
+        """
+        if mode.trace is not None:
+            raise JitError(
+                f"a jitted function cannot read a tensor's value, as it does at {user_line()}: "
+                "return the tensor and read it outside"
+            )
+        self.realize()
+        if self._view is None:
+            return self._storage.memory
+        return compute(graph.apply_view(self._base_and_view()[1], self._storage.read()))
