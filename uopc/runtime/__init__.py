@@ -1,0 +1,1 @@
+"""Memory, threads, compilers and launches. Nothing here knows what a UOp is."""

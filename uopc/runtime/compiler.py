@@ -1,0 +1,96 @@
+"""From LLVM IR to object code, and from object code to addresses that can be called."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from uopc.errors import CompileError
+from uopc.target import Target
+
+# llvmlite takes this re-entrant lock around each call, finalisers included. Sharing it leaves no
+# second lock to take in the wrong order, and holding it over a fork gives the child a whole LLVM.
+LLVM_LOCK = llvm.ffi.lib._lock._lock
+os.register_at_fork(
+    before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release
+)
+
+_library_numbers = itertools.count()
+
+
+def compiler_version() -> str:
+    return f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
+
+
+def compile_object(source: str, target: Target) -> bytes:
+    """Generates code for IR that names no triple or data layout. It runs no IR passes."""
+    with _parsed(source, target) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def assembly(source: str, target: Target) -> str:
+    with _parsed(source, target) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+class Library:
+    """Object code, loaded into this process for as long as this object lives."""
+
+    __slots__ = ("__weakref__", "_addresses", "_tracker")
+
+    def __init__(self, object_code: bytes, symbols: Sequence[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        try:
+            with LLVM_LOCK:
+                # The tracker unloads the code when it dies, unless the interpreter is closing.
+                self._tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
+        except RuntimeError as error:
+            raise CompileError(f"cannot load object code: {error}") from None
+        self._addresses: dict[str, int] = {symbol: self._tracker[symbol] for symbol in symbols}
+
+    def address(self, symbol: str) -> int:
+        return self._addresses[symbol]
+
+
+@contextlib.contextmanager
+def _parsed(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
+    # A context keeps every constant and type that it has seen, so each module gets its own.
+    with LLVM_LOCK, llvm.create_context() as context, contextlib.ExitStack() as cleanup:
+        try:
+            machine = _machine(target.triple, target.arch, target.features)
+            module = cleanup.enter_context(llvm.parse_assembly(source, context))
+            module.triple, module.data_layout = target.triple, str(machine.target_data)
+            module.verify()
+        except RuntimeError as error:
+            raise CompileError(f"cannot compile for {target.arch}: {error}") from None
+        yield machine, module
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@functools.cache
+def _machine(triple: str, cpu: str, features: str) -> Any:
+    _initialise()
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _linker() -> Any:
+    """JITLink keeps an object's sections together, which the small code model relies on."""
+    _initialise()
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)

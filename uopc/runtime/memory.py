@@ -1,0 +1,145 @@
+"""Aligned host memory. Freed blocks are reused, because touching fresh pages is slow.
+
+Nothing here takes a lock, which a finaliser could deadlock on. Each step is atomic under the GIL.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+ALIGNMENT = 64
+IDLE_LIMIT = 512 << 20  # The most bytes that wait for reuse.
+
+_LARGE = 128 << 10
+_HUGE_PAGE = 2 << 20
+# An odd number of cache lines, so that successive blocks start in different L1 and L2 sets.
+_STAGGER_STEP, _STAGGER_SPAN = 83 * ALIGNMENT, 64 << 10
+
+
+class Block(NamedTuple):
+    address: int
+    size: int
+    owner: object  # The bytes go back to the system when this dies.
+
+
+_idle: dict[int, list[Block]] = {}
+_idle_bytes = 0
+_used_bytes = 0
+_large_blocks = itertools.count()
+
+
+class Memory:
+    """`nbytes` of uninitialised memory at `address`, for as long as this object lives."""
+
+    __slots__ = ("__weakref__", "_block", "address", "nbytes")
+
+    def __init__(self, nbytes: int) -> None:
+        global _idle_bytes, _used_bytes
+        if nbytes > 4 * ALIGNMENT:  # Four size classes to each doubling.
+            size = ((nbytes - 1) | ((1 << (nbytes.bit_length() - 3)) - 1)) + 1
+        elif nbytes >= 0:
+            size = 4 * ALIGNMENT
+        else:
+            raise ValueError(f"cannot allocate {nbytes} bytes")
+        try:
+            block = _idle[size].pop()
+            _idle_bytes -= size
+        except LookupError:
+            block = zeroed_block(size)
+            _idle.setdefault(size, [])
+        self.address, self.nbytes, self._block = block.address, nbytes, block
+        _used_bytes += nbytes
+
+    def __del__(self) -> None:
+        global _idle_bytes, _used_bytes
+        try:
+            block = self._block
+            size = block.size
+            _used_bytes -= self.nbytes
+            if _idle_bytes + size > IDLE_LIMIT:
+                if size > IDLE_LIMIT:
+                    return
+                release_idle()  # Or sizes that nobody asks for any more would fill the pool.
+            _idle_bytes += size
+            _idle[size].append(block)
+        except (AttributeError, TypeError):  # Allocation failed, or the interpreter is closing.
+            pass
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Memory cannot be copied or pickled: two objects would own one block")
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        data = self.address, False
+        return {"version": 3, "typestr": "|u1", "shape": (self.nbytes,), "data": data}
+
+    def array(self, dtype: np.dtype[Any], count: int) -> np.ndarray[Any, Any]:
+        """A flat view of the first `count` elements, which keeps this memory alive."""
+        if not 0 <= count * dtype.itemsize <= self.nbytes:
+            raise ValueError(f"{self.nbytes} bytes do not hold {count} elements of {dtype}")
+        return np.ndarray((count,), dtype, np.asarray(self))
+
+
+def bytes_in_use() -> int:
+    """The sum of `nbytes` over every live `Memory`."""
+    return _used_bytes
+
+
+def idle_bytes() -> int:
+    return _idle_bytes
+
+
+def copy_memory(destination: Memory, source: Memory) -> None:
+    if source.nbytes > destination.nbytes:
+        raise ValueError(f"cannot copy {source.nbytes} bytes into {destination.nbytes}")
+    ctypes.memmove(destination.address, source.address, source.nbytes)
+
+
+def release_idle() -> None:
+    """Gives the blocks that wait for reuse back to the system."""
+    global _idle_bytes
+    for size, blocks in _idle.copy().items():
+        with contextlib.suppress(IndexError):  # Testing for emptiness first would be a race.
+            while True:
+                blocks.pop()
+                _idle_bytes -= size
+
+
+def zeroed_block(size: int) -> Block:
+    """New memory from the system, outside the pool."""
+    allocate = _from_heap if size < _LARGE else _from_mapping
+    with contextlib.suppress(MemoryError, OSError, OverflowError):
+        return allocate(size)
+    release_idle()
+    try:
+        return allocate(size)
+    except (MemoryError, OSError, OverflowError):
+        raise MemoryError(f"cannot allocate {size:,} bytes; {_used_bytes:,} are in use") from None
+
+
+def _address_of(buffer: bytearray | mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def _from_heap(size: int) -> Block:
+    owner = bytearray(size + ALIGNMENT)
+    start = _address_of(owner)
+    return Block(start + -start % ALIGNMENT, size, owner)
+
+
+def _from_mapping(size: int) -> Block:
+    stagger = next(_large_blocks) * _STAGGER_STEP % _STAGGER_SPAN
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
+    owner = mmap.mmap(-1, alignment + stagger + size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = _address_of(owner)
+    padding = -start % alignment
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # The kernel may be built without them.
+            owner.madvise(mmap.MADV_HUGEPAGE, padding, size - size % _HUGE_PAGE)
+    return Block(start + padding + stagger, size, owner)
