@@ -1,0 +1,166 @@
+"""Checks of the axes and shapes that users pass, with errors that name the operation."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
+
+from uopc.dtype import INDEX
+from uopc.errors import AxisError, DeviceError, ShapeError
+from uopc.ir.symbolic import as_dim
+from uopc.ir.uop import Dim, Shape, UOp, upper
+from uopc.settings import current
+
+Axes: TypeAlias = int | Sequence[int] | None
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_MOST_ELEMENTS = 1 << 59  # So that a size in bytes fits a signed 64-bit word.
+_SYNONYMS = (
+    ("axis", "dim", "dims", "axes"),
+    ("keepdim", "keepdims"),
+    ("min_", "min"),
+    ("max_", "max"),
+    ("sorted_", "sorted"),
+    ("neg_slope", "negative_slope"),
+)
+
+
+def either_spelling(method: Method) -> Method:
+    """Lets a method take `dim` for `axis`, `keepdims` for `keepdim` and the like, or the reverse."""
+    own = inspect.signature(method).parameters
+    renames = {
+        other: name for names in _SYNONYMS for name in names if name in own for other in names
+        if other not in own
+    }  # fmt: skip
+
+    @functools.wraps(method)
+    def renamed(*args: Any, **keywords: Any) -> Any:
+        for other in keywords.keys() & renames.keys() if keywords else ():
+            if (name := renames[other]) in keywords:
+                raise TypeError(f"{method.__name__}: got both {name} and {other}")
+            keywords[name] = keywords.pop(other)
+        return method(*args, **keywords)
+
+    return cast(Method, renamed)
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be an integer, got {value!r}") from None
+
+
+def axis_of(op: str, axis: int, shape: Shape, extra: int = 0) -> int:
+    """`axis` counted from the front. A 0-d tensor has the axis 0; `extra` axes are being added."""
+    axis, count = integer(op, "an axis", axis), max(len(shape) + extra, 1)
+    if not -count <= axis < count:
+        raise AxisError(
+            f"{op}: axis {axis} is out of range for shape {shape}: "
+            f"expected {-count} to {count - 1}"
+        )
+    return axis % count
+
+
+def axes_of(op: str, axes: Axes, shape: Shape) -> tuple[int, ...]:
+    """Distinct axes, in the order given. None means all of them, and a 0-d tensor gives none."""
+    if axes is None:
+        return tuple(range(len(shape)))
+    found = [axis_of(op, axis, shape) for axis in (axes if isinstance(axes, Sequence) else [axes])]
+    if len(set(found)) < len(found):
+        raise ShapeError(f"{op}: an axis appears twice in {axes}")
+    return tuple(found) if shape else ()
+
+
+def unpacked(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """The items of `f(a, b)` or of `f((a, b))`."""
+    if not arguments or not isinstance(arguments[0], tuple | list):
+        return tuple(arguments)
+    if len(arguments) > 1:
+        raise ShapeError(f"{op}: expected one sequence or separate values, got {tuple(arguments)}")
+    return tuple(arguments[0])
+
+
+def dim_of(op: str, size: Any) -> Dim:
+    """An integer, or a symbolic one in its normal form."""
+    if type(size) is int:
+        return size
+    if isinstance(size, UOp) and size.dtype is INDEX:
+        return as_dim(size)
+    return integer(op, "a size or position", size)
+
+
+def lower(size: Dim) -> int:
+    """The least that a size can be."""
+    return size if isinstance(size, int) else size.low
+
+
+def shape_of(op: str, sizes: Sequence[Any]) -> Shape:
+    """A shape that memory could have, from `f(2, 3)` or `f((2, 3))`."""
+    shape = tuple([dim_of(op, size) for size in unpacked(op, sizes)])
+    elements = 1
+    for size in shape:
+        if lower(size) < 0:
+            raise ShapeError(f"{op}: sizes cannot be negative, got {shape}")
+        elements *= max(upper(size), 1)
+    if elements > _MOST_ELEMENTS:
+        raise ShapeError(f"{op}: the shape {shape} has too many elements to address")
+    return shape
+
+
+def fixed(op: str, sizes: Sequence[Dim]) -> tuple[int, ...]:
+    """`sizes`, for an operation that cannot take symbolic ones."""
+    numbers = tuple([size for size in sizes if isinstance(size, int)])
+    if len(numbers) < len(sizes):
+        raise ShapeError(f"{op}: expected fixed sizes, but {tuple(sizes)} depends on a Variable")
+    return numbers
+
+
+def resized(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    """`shape` with `sizes` in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def broadcast(op: str, *shapes: Shape) -> Shape:
+    """The shape that all of `shapes` stretch to."""
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape == result or not shape:
+            continue
+        if not result:
+            result = shape
+            continue
+        rank, sizes = max(len(result), len(shape)), []
+        for old, new in zip(_with_rank(result, rank), _with_rank(shape, rank), strict=True):
+            if old != new and old != 1 and new != 1:
+                raise ShapeError(
+                    f"{op}: cannot broadcast {' with '.join(map(str, shapes))}: "
+                    f"the sizes {old} and {new} differ and neither is 1"
+                )
+            sizes.append(new if old == 1 else old)
+        result = shape_of(op, sizes)
+    return result
+
+
+def check_stretches(op: str, shape: Shape, target: Shape) -> None:
+    """Raises unless `shape` broadcasts to exactly `target`."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(old != new and old != 1 for old, new in pairs):
+        raise ShapeError(
+            f"{op}: cannot broadcast {shape} to {target}: each size must be equal or 1"
+        )
+
+
+def _with_rank(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def device_of(device: str | None) -> str:
+    """The name of a device that can be used. None means the default."""
+    name = current().dev if device is None else device
+    if not isinstance(name, str) or name.upper() not in ("CPU", "CPU:0"):
+        raise DeviceError(f"the device {name!r} is not available: expected 'CPU'")
+    return "CPU"
