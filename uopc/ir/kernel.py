@@ -1,0 +1,245 @@
+"""Kernels: trees of loops around scalar expressions.
+
+A block (SINK, FOLD or STAGE) owns the ranges in its LOOPS. It sits just inside the last loop that
+it reads, so the tree follows from the expressions and from one order of all the ranges.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from uopc.dtype import INDEX, VOID, DType, dtypes
+from uopc.ir import symbolic
+from uopc.ir.ops import BLOCKS, ELEMENTWISE, Axis, AxisType, Combine, Ops, Slot
+from uopc.ir.opts import KernelInfo
+from uopc.ir.uop import UOp, toposort, upper
+
+UNROLLED = (AxisType.UPCAST, AxisType.UNROLL)
+REDUCING = (AxisType.GROUP_REDUCE, AxisType.REDUCE, AxisType.UNROLL)
+
+
+def make_range(axis: Axis) -> UOp:
+    return UOp(Ops.RANGE, INDEX, (), axis)
+
+
+def size_of(rng: UOp) -> int:
+    return rng.high + 1
+
+
+def volume(ranges: Iterable[UOp]) -> int:
+    return math.prod([rng.high + 1 for rng in ranges])
+
+
+def is_unrolled(rng: UOp) -> bool:
+    return rng.arg.type in UNROLLED
+
+
+def make_loops(ranges: Sequence[UOp], guards: Iterable[UOp] = ()) -> UOp:
+    needed = [guard for guard in dict.fromkeys(guards) if guard.high >= 0]
+    return UOp(Ops.LOOPS, VOID, (*ranges, *needed), len(ranges))
+
+
+def own_ranges(block: UOp) -> tuple[UOp, ...]:
+    return block.src[0].src[: block.src[0].arg]
+
+
+def own_guards(block: UOp) -> tuple[UOp, ...]:
+    return block.src[0].src[block.src[0].arg :]
+
+
+def with_loops(block: UOp, ranges: Sequence[UOp], guards: Iterable[UOp]) -> UOp:
+    return block.with_inputs((make_loops(ranges, guards), *block.src[1:]))
+
+
+def param(number: int, dtype: DType, size: int) -> UOp:
+    return UOp(Ops.PARAM, dtype, (), Slot(number), (size,))
+
+
+def length_of(buffer: UOp) -> int:
+    """The elements in a PARAM or a STAGE."""
+    return int(buffer.arg.size) if buffer.op is Ops.STAGE else upper(buffer.shape[0])
+
+
+def load(buffer: UOp, index: UOp, gate: UOp = symbolic.TRUE) -> UOp:
+    gated = gate is not symbolic.TRUE and (index.low < 0 or index.high >= length_of(buffer))
+    return UOp(Ops.LOAD, buffer.dtype, (buffer, index, gate) if gated else (buffer, index))
+
+
+def store(buffer: UOp, index: UOp, value: UOp, combine: Ops | None = None) -> UOp:
+    return UOp(Ops.STORE, VOID, (buffer, index, value), Combine(combine))
+
+
+def flat_index(ranges: Sequence[UOp]) -> UOp:
+    """The row-major place of a point of `ranges`."""
+    return symbolic.weighted_sum((rng, volume(ranges[i + 1 :])) for i, rng in enumerate(ranges))
+
+
+def stride(index: UOp, rng: UOp) -> int | None:
+    """How far `index` moves per step of `rng`, or None if that varies."""
+    if index is rng or rng not in index.ranges:
+        return int(index is rng)
+    if index.op is not Ops.AFFINE or any(rng in term.ranges for term in index.src):
+        return None
+    return int(index.arg.weights[index.src.index(rng)])
+
+
+def blocks_of(ast: UOp) -> list[UOp]:
+    """Each block after those that it reads."""
+    return [node for node in toposort([ast]) if node.op in BLOCKS]
+
+
+def body_of(block: UOp) -> list[UOp]:
+    """The UOps that a block evaluates. Blocks among them are not looked into."""
+    return toposort(block.src[1:], lambda node: () if node.op in BLOCKS else node.src)
+
+
+def factors_of(block: UOp) -> tuple[UOp, UOp] | None:
+    """The two operands, if the block is a sum of products."""
+    if block.op is Ops.FOLD and block.arg.op is Ops.ADD and block.src[1].op is Ops.MUL:
+        return block.src[1].src[0], block.src[1].src[1]
+    return None
+
+
+def replace_ranges(
+    ast: UOp,
+    values: Mapping[UOp, UOp],
+    successors: Mapping[UOp, Sequence[UOp]],
+    guard: UOp | None = None,
+) -> UOp:
+    """Gives ranges new `values`. Their block owns their `successors` instead, and gets `guard`."""
+    done = dict(values)
+    for node in toposort([ast]):
+        if node in done:
+            continue
+        src = tuple([done[source] for source in node.src])
+        if node.op is not Ops.LOOPS:
+            done[node] = node if src == node.src else symbolic.SIMPLIFY.step(node.with_inputs(src))
+            continue
+        owned, guards = node.src[: node.arg], list(src[node.arg :])
+        if guard is not None and any(rng in values for rng in owned):
+            if not any(symbolic.sub(guard, other).high <= 0 for other in guards):
+                guards.append(guard)
+        ranges = [new for rng in owned for new in successors.get(rng, (rng,))]
+        done[node] = make_loops(ranges, guards)
+    return done[ast]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One unit of compilation. It is opaque, but for `info` and `name`."""
+
+    ast: UOp
+    order: tuple[UOp, ...]  # Along any path of the tree, loops nest in this order.
+    info: KernelInfo | None = None
+
+    @cached_property
+    def nodes(self) -> list[UOp]:
+        return toposort([self.ast])
+
+    @cached_property
+    def blocks(self) -> list[UOp]:
+        return [node for node in self.nodes if node.op in BLOCKS]
+
+    @cached_property
+    def owners(self) -> dict[UOp, UOp]:
+        """The block of each range."""
+        return {rng: block for block in self.blocks for rng in own_ranges(block)}
+
+    @cached_property
+    def params(self) -> list[UOp]:
+        found = [node for node in self.nodes if node.op is Ops.PARAM]
+        return sorted(found, key=lambda node: node.arg.number)
+
+    @cached_property
+    def scalars(self) -> list[UOp]:
+        """The VARs. Each one's name is its place among the arguments, after the buffers."""
+        found = [node for node in self.nodes if node.op is Ops.VAR]
+        return sorted(found, key=lambda node: int(node.arg.name))
+
+    @cached_property
+    def ranks(self) -> dict[UOp, int]:
+        return {rng: rank for rank, rng in enumerate(self.order)}
+
+    def nest_of(self, block: UOp) -> tuple[UOp | None, list[UOp]]:
+        """The loop that a block sits in, and the loops that it runs, outermost first.
+
+        Those are its own, and any loop that it reads and that was moved inside one of them.
+        """
+        ranks = self.ranks
+        own = [rng for rng in own_ranges(block) if not is_unrolled(rng)]
+        read = sorted((rng for rng in block.ranges if not is_unrolled(rng)), key=ranks.__getitem__)
+        first = min(map(ranks.__getitem__, own), default=len(ranks))
+        outside = [rng for rng in read if ranks[rng] < first]
+        inside = sorted(own + read[len(outside) :], key=ranks.__getitem__)
+        return (outside[-1] if outside else None), inside
+
+    @cached_property
+    def rngs(self) -> list[UOp]:
+        """The loops in program order, then the unrolled axes."""
+        children: dict[UOp | None, list[list[UOp]]] = {}
+        for block in self.blocks:
+            home, loops = self.nest_of(block)
+            if loops:
+                children.setdefault(home, []).append(loops)
+        listed: dict[UOp, None] = {}
+        stack = children.get(None, [])[::-1]
+        while stack:
+            rng, *rest = stack.pop()
+            stack += [rest] if rest else []
+            listed[rng] = None
+            stack += children.pop(rng, [])[::-1]
+        for kind in UNROLLED:
+            listed.update((rng, None) for rng in self.order if rng.arg.type is kind)
+        return [rng for rng in listed if size_of(rng) > 1]
+
+    def extent(self, rng: UOp) -> int | None:
+        """The size of an axis, or None if a run-time value decides it."""
+        for guard in own_guards(self.owners[rng]):
+            weights = symbolic.terms(guard)[0]
+            if rng in weights and any(not term.counters for term in weights):
+                if rng is max((t for t in weights if t.counters), key=lambda t: abs(weights[t])):
+                    return None
+        return size_of(rng)
+
+    def axis_names(self) -> list[str]:
+        return [f"{rng.arg.type.value}{self.extent(rng) or '?'}" for rng in self.rngs]
+
+    @property
+    def reduces(self) -> bool:
+        return any(b.op is Ops.FOLD or (b.op is Ops.STAGE and b.arg.scan) for b in self.blocks)
+
+    @property
+    def name(self) -> str:
+        if self.info is not None:
+            return self.info.name
+        return ("r_" if self.reduces else "E_") + "".join(self.axis_names())
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name}>"
+
+    @cached_property
+    def flops(self) -> int:
+        """Arithmetic operations on data, with symbolic sizes at their bounds."""
+        return sum(
+            volume(node.ranges) if node.op is not Ops.FOLD else volume(node.src[0].ranges | node.ranges)
+            for node in self.nodes
+            if node.op is Ops.FOLD or (node.op in ELEMENTWISE and _is_data(node))
+        )
+
+    @cached_property
+    def bytes_moved(self) -> int:
+        """The bytes of the buffers that it touches, each counted once."""
+        touched = dict.fromkeys(self.params, 0)
+        for node in self.nodes:
+            if node.op in (Ops.LOAD, Ops.STORE) and node.src[0] in touched:
+                touched[node.src[0]] += volume(node.src[1].counters)
+        return sum(min(n, length_of(p)) * p.dtype.itemsize for p, n in touched.items())
+
+
+def _is_data(node: UOp) -> bool:
+    if node.dtype is dtypes.bool and node.src[0].dtype is INDEX:
+        return False
+    return node.dtype is not INDEX and node.op not in (Ops.CAST, Ops.BITCAST)

@@ -1,0 +1,78 @@
+"""What each stage may contain. With UOPC_VERIFY=1, as in the tests, every pass is checked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from uopc import settings
+from uopc.dtype import INDEX, dtypes
+from uopc.errors import CompileError
+from uopc.ir.kernel import Kernel, own_guards, own_ranges
+from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, KERNEL_ONLY, MACHINE, MOVEMENT, Ops
+from uopc.ir.symbolic import product
+from uopc.ir.uop import UOp, toposort
+
+_IN_GRAPHS = frozenset(Ops) - KERNEL_ONLY - MACHINE
+_IN_KERNELS = (ELEMENTWISE - MACHINE) | KERNEL_ONLY | {Ops.PARAM, Ops.CONST, Ops.VAR}
+_DECOMPOSED = (_IN_KERNELS | MACHINE) - ELEMENTARY - {Ops.SHL, Ops.SHR}
+_CONVERSIONS = (Ops.CAST, Ops.BITCAST, Ops.RAW_CAST)
+
+
+def _require(holds: bool, stage: str, node: UOp, expected: str) -> None:
+    if not holds:
+        rule = f", made by {node.origin.rule}" if node.origin and node.origin.rule else ""
+        raise CompileError(f"after {stage}: {node!r} of {list(node.src)}{rule}: {expected}")
+
+
+def _check_types(stage: str, node: UOp) -> None:
+    types = [source.dtype for source in node.src]
+    if node.op in (Ops.WHERE, Ops.RARELY):
+        _require(types.pop(0) is dtypes.bool, stage, node, "the condition must be bool")
+    if node.op in COMPARISONS:
+        holds = types[0] is types[1] and node.dtype is dtypes.bool
+        _require(holds, stage, node, "a comparison takes one type and gives bool")
+    elif node.op is Ops.BITCAST:
+        _require(types[0].itemsize == node.dtype.itemsize, stage, node, "the widths must match")
+    elif node.op not in _CONVERSIONS:
+        _require(set(types) == {node.dtype}, stage, node, "the sources must have its type")
+    if node.op in ELEMENTARY or node.op in (Ops.DIV, Ops.SQRT):
+        _require(node.dtype.is_float, stage, node, "it takes floats")
+
+
+def verify_graph(roots: Iterable[UOp], stage: str) -> None:
+    if not settings.current().verify:
+        return
+    for node in toposort(roots):
+        _require(node.op in _IN_GRAPHS, stage, node, "a graph may not contain this")
+        if node.op in ELEMENTWISE:
+            _check_types(stage, node)
+            fits = all(source.shape in ((), node.shape) for source in node.src)
+            _require(fits, stage, node, "each source must have its shape or be 0-d")
+        elif node.op in MOVEMENT:
+            _require(node.dtype is node.src[0].dtype, stage, node, "a movement keeps the type")
+        if node.op is Ops.RESHAPE:
+            same = product(node.shape) == product(node.src[0].shape)
+            _require(same, stage, node, "a reshape keeps the number of elements")
+
+
+def verify_kernel(kernel: Kernel, stage: str, decomposed: bool = False) -> None:
+    if not settings.current().verify:
+        return
+    ast = kernel.ast
+    _require(ast.op is Ops.SINK and not ast.ranges, stage, ast, "a block must own every range")
+    owned = [rng for block in kernel.blocks for rng in own_ranges(block)]
+    _require(len(owned) == len(set(owned)), stage, ast, "only one block may own a range")
+    _require(set(owned) <= set(kernel.order), stage, ast, "the order must list every range")
+    for node in kernel.nodes:
+        allowed = _DECOMPOSED if decomposed else _IN_KERNELS
+        _require(node.op in allowed, stage, node, "a kernel may not contain this here")
+        if node.op in ELEMENTWISE:
+            _check_types(stage, node)
+        elif node.op in (Ops.LOAD, Ops.STORE):
+            is_memory = node.src[0].op in (Ops.PARAM, Ops.STAGE)
+            _require(is_memory and node.src[1].dtype is INDEX, stage, node, "it needs an address")
+            value = node if node.op is Ops.LOAD else node.src[2]
+            _require(value.dtype is node.src[0].dtype, stage, node, "the buffer's type differs")
+    for block in kernel.blocks:
+        are_indices = all(guard.dtype is INDEX for guard in own_guards(block))
+        _require(are_indices, stage, block, "a guard is an index")

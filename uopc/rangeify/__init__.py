@@ -1,0 +1,1 @@
+"""Cuts a graph into kernels over ranges. Private."""

@@ -1,0 +1,164 @@
+"""Turns a draft into a kernel, and chooses the layout of what it stores."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from uopc.dtype import INDEX, VOID, dtypes
+from uopc.ir import symbolic as sym
+from uopc.ir.graph import identity
+from uopc.ir.kernel import load, make_loops, param, store
+from uopc.ir.ops import ELEMENTWISE, MOVEMENT, Combine, Ops, Stage
+from uopc.ir.rewrite import Pattern, Rules, rewrite, substitute
+from uopc.ir.uop import UOp, capacity, toposort, upper
+from uopc.rangeify.costs import product_operands
+from uopc.rangeify.draft import Computed, Draft, Need, Staged
+from uopc.rangeify.indexing import Point
+from uopc.rangeify.tidy import memory_order
+
+# For each stored value, its axes from the outermost in memory to the innermost.
+Layouts = dict[UOp, Sequence[int]]
+
+
+class Builder:
+    def __init__(self, draft: Draft, layouts: Layouts, row_major: Collection[UOp]) -> None:
+        self._draft, self._layouts, self._row_major = draft, layouts, row_major
+        self._values: dict[Need, UOp] = {}
+        self._stages: dict[UOp, tuple[UOp, tuple[int, ...]]] = {}
+        self._params: dict[UOp, UOp] = {}
+        self.buffers: dict[UOp, UOp] = {}  # The value behind each PARAM.
+
+    def build(self) -> UOp:
+        draft = self._draft
+        for item in reversed(draft.items):
+            if isinstance(item, Staged):
+                self._stage(item)
+            else:
+                value = self._values[item.node, item.point] = self._compute(item)
+                value.origin = value.origin or item.node.origin
+        values = [self._value(need) for _, _, need in draft.writes]
+        stores = []
+        for (node, place, _), value in zip(draft.writes, values, strict=True):
+            if node not in self._row_major:
+                self._layouts[node] = self._layout(place, values)
+            combine = node.arg.op if node.op is Ops.SCATTER else None
+            stores.append(store(self._param(node), self._address(node, place), value, combine))
+        return self._with_gathered_indices(UOp(Ops.SINK, VOID, (draft.loops, *stores)))
+
+    def _param(self, node: UOp) -> UOp:
+        if node not in self._params:
+            self._params[node] = param(len(self._params), node.dtype, capacity(node.shape))
+            self.buffers[self._params[node]] = node
+        return self._params[node]
+
+    def _address(self, node: UOp, point: Point, axes: Sequence[int] | None = None) -> UOp:
+        if axes is None:
+            axes = self._layouts.get(node, range(len(node.shape)))
+        parts, stride = [], 1
+        for axis in reversed(axes):
+            parts.append((point.index[axis], stride))
+            stride *= upper(node.shape[axis])
+        return sym.weighted_sum(parts)
+
+    def _value(self, need: Need) -> UOp:
+        if (value := self._values.get(need)) is not None:
+            return value
+        node, point = need
+        if node in self._stages:
+            stage, axes = self._stages[node]
+            return load(stage, self._address(node, point, axes)).cast(node.dtype)
+        return load(self._param(node), self._address(node, point), point.gate)
+
+    def _stage(self, item: Staged) -> None:
+        node, point, axes, loops, scan = item
+        value = self._values.pop((node, point))
+        size = capacity(tuple([node.shape[axis] for axis in axes]))
+        src = (loops, value, self._address(node, point, axes))
+        self._stages[node] = UOp(Ops.STAGE, value.dtype, src, Stage(size, scan)), axes
+
+    def _compute(self, item: Computed) -> UOp:
+        node, point, needs, detail = item
+        op = node.op
+        sources = [node.const_like(0) if need is None else self._value(need) for need in needs]
+        if op in (Ops.CONST, Ops.VAR):
+            return node
+        if op is Ops.IOTA:
+            return point.index[0]
+        if op is Ops.EMPTY:
+            return node.const_like(0)
+        if op in ELEMENTWISE:
+            return sym.SIMPLIFY.step(UOp(op, node.dtype, tuple(sources), node.arg))
+        if op is Ops.SCAN:  # One running total, so it needs more bits than a tree of sums would.
+            wide = node.dtype.is_float and node.arg.op in (Ops.ADD, Ops.MUL)
+            return sources[0].cast(dtypes.float64) if wide else sources[0]
+        if op is Ops.REDUCE:
+            assert detail is not None
+            return _fold(node.arg.op, detail, sources[0])
+        if op in MOVEMENT and detail is not None and detail is not sym.TRUE:
+            fill = sources[1] if op is Ops.PAD else node.const_like(0)
+            return sym.SIMPLIFY.step(detail.where(sources[0], fill))
+        return sources[0]
+
+    def _with_gathered_indices(self, ast: UOp) -> UOp:
+        if not self._draft.gathered:
+            return ast
+        rules = Rules("gather", sym.SIMPLIFY)
+
+        @rules.rule(Pattern(Ops.VAR, name="stand_in"))
+        def read_the_index(stand_in: UOp) -> UOp | None:
+            if stand_in not in self._draft.gathered:
+                return None
+            need, last = self._draft.gathered[stand_in]
+            return sym.clamp(self._value(need).cast(INDEX), 0, last)
+
+        return rewrite(ast, rules)
+
+    def _layout(self, place: Point, values: Sequence[UOp]) -> list[int]:
+        """Follows the largest input, except that a convolution puts its new channels last.
+
+        Its vectors then run along them, which suits every stride, dilation and image size.
+        """
+        ranges = list(self._draft.ranges)
+        if not self._draft.products:
+            ranges = memory_order(ranges, values)
+        for item in self._draft.items:
+            operands = product_operands(item.node) if isinstance(item, Computed) else None
+            for windowed in [operand for operand in operands or () if operand.windowed]:
+                spatial = Point(tuple([item.point.index[a] for a in windowed.varying])).ranges
+                ranges.sort(key=lambda rng, spatial=spatial: rng not in spatial)  # type: ignore[misc]
+        ranks = {rng: rank for rank, rng in enumerate(ranges)}
+        return sorted(range(len(place.index)), key=lambda axis: ranks.get(place.index[axis], -1))
+
+
+def _fold(op: Ops, loops: UOp, value: UOp) -> UOp:
+    """A mask that only hides elements from the reduction becomes a bound on its loops."""
+    ranges, guards = loops.src[: loops.arg], list(loops.src[loops.arg :])
+    while value.op is Ops.WHERE and value.src[2] is identity(op, value.dtype):
+        conditions = sym.conjuncts(value.src[0])
+        if not (bounds := [c for c in conditions if _is_bound(c, ranges)]):
+            break
+        guards += [bound.src[0] for bound in bounds]
+        inner = _without_gates(value.src[1], bounds)
+        rest = sym.conjoin(*[condition for condition in conditions if condition not in bounds])
+        value = sym.SIMPLIFY.step(rest.where(inner, value.src[2]))
+    return UOp(Ops.FOLD, value.dtype, (make_loops(ranges, guards), value), Combine(op))
+
+
+def _is_bound(condition: UOp, ranges: Collection[UOp]) -> bool:
+    if condition.op is not Ops.CMPLT or condition.src[1] is not sym.ZERO:
+        return False
+    terms = sym.terms(condition.src[0])[0]
+    is_linear = all(term.op in (Ops.RANGE, Ops.VAR) and not term.src for term in terms)
+    return is_linear and any(term in ranges for term in terms)
+
+
+def _without_gates(value: UOp, bounds: Collection[UOp]) -> UOp:
+    """Loads that read every counter of a bound are kept in place by it."""
+    ungated = {}
+    for node in toposort([value]):
+        if node.op is Ops.LOAD and len(node.src) == 3 and node.src[0].op is Ops.PARAM:
+            buffer, index, gate = node.src
+            read = sym.terms(index)[0].keys()
+            kept = [c for c in sym.conjuncts(gate) if c not in bounds or not c.ranges <= read]
+            ungated[node] = load(buffer, index, sym.conjoin(*kept))
+    return substitute([value], ungated)[0]

@@ -1,0 +1,230 @@
+"""Decides, from the outputs backwards, whether each value is inlined, staged or stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+
+from uopc.ir import graph
+from uopc.ir import symbolic as sym
+from uopc.ir.kernel import volume
+from uopc.ir.ops import ELEMENTWISE, MOVEMENT, OVERLAYS, AxisType, Ops
+from uopc.ir.uop import UOp, capacity, upper
+from uopc.rangeify.costs import PER_KERNEL, Costs, chains, is_free, product_operands, traffic
+from uopc.rangeify.draft import Computed, Draft, Need, Staged
+from uopc.rangeify.indexing import SCALAR, Point, source_point
+
+_MOST_ITEMS = 400  # In a kernel. Compile time grows faster than its size.
+_MOST_POINTS = 16  # At which one kernel computes one value.
+_MOST_BLOCKS = 12
+_LARGEST_STAGE_BYTES = 1 << 18
+_SERIAL_WORK = 1 << 15  # Elements that are not worth sharing among threads.
+_FEWEST_ROWS = 4
+_WEIGHTLESS = frozenset({Ops.CONST, Ops.VAR, Ops.IOTA, Ops.EMPTY, Ops.CHECK, Ops.COPY})
+
+Uses = dict[Draft, dict[Point, None]]
+
+
+class Cutter:
+    def __init__(self, nodes: Sequence[UOp], stored: Collection[UOp]) -> None:
+        self.drafts: list[Draft] = []
+        self._costs = Costs(nodes, stored)
+        self._uses: dict[UOp, Uses] = {}
+        for position in range(len(nodes) - 1, -1, -1):
+            node = nodes[position]
+            uses = self._uses.pop(node, {})
+            if node.op is Ops.PARAM or not capacity(node.shape):
+                continue
+            if node in stored or (uses and not self._fuse(node, uses)):
+                self._store(node, position, uses)
+        self.drafts.reverse()
+
+    def _need(self, draft: Draft, node: UOp, point: Point) -> Need | None:
+        if point.gate is sym.FALSE or not capacity(node.shape):
+            return None
+        point = point if node.shape else SCALAR
+        self._uses.setdefault(node, {}).setdefault(draft, {})[point] = None
+        return node, point
+
+    def _inline(self, draft: Draft, node: UOp, point: Point) -> None:
+        op, detail = node.op, None
+        needs: list[Need] = []
+        if op in MOVEMENT:
+            source, detail = source_point(node, point)
+            needs = [(node.src[0], source)] + [(node.src[1], SCALAR) for _ in node.src[1:2] if op is Ops.PAD]
+        elif op is Ops.REDUCE:
+            axes, path = node.arg.axes, draft.path_to(point)
+            sizes = [node.src[0].shape[axis] for axis in axes]
+            detail, counters = draft.open(sizes, [AxisType.REDUCE] * len(axes), path)
+            needs = [(node.src[0], Point(_with(point.index, axes, counters), point.gate))]
+            draft.reductions.append(node)
+            if product_operands(node):
+                draft.products[path[-1] if path else None] = node
+                draft.product_loops.update(counters)
+        elif op is Ops.GATHER:
+            source_array, index = node.src
+            place = draft.index_from_data((index, point), source_array.shape[node.arg.axis])
+            place = sym.SIMPLIFY.step(place)
+            source = Point(_with(point.index, [node.arg.axis], [place]), point.gate)
+            needs = [(source_array, source), (index, point)]
+        elif op in ELEMENTWISE or op is Ops.COPY:
+            needs = [(source, point) for source in node.src]
+        elif op is Ops.CHECK:
+            needs = [(node.src[0], point)]
+        draft.items.append(Computed(node, point, [self._need(draft, *n) for n in needs], detail))
+
+    def _fuse(self, node: UOp, uses: Uses) -> bool:
+        """Inlines or stages `node` in its readers, unless storing it is better."""
+        if self._should_inline(node, uses):
+            for draft, points in uses.items():
+                for point in points:
+                    self._inline(draft, node, point)
+            return True
+        return len(uses) == 1 and self._stage(node, *next(iter(uses.items())))
+
+    def _should_inline(self, node: UOp, uses: Uses) -> bool:
+        is_plain_move = node.op in MOVEMENT and node.op not in (Ops.PAD, Ops.UNWINDOW)
+        if is_plain_move or node.op in _WEIGHTLESS or is_free(node):
+            return True
+        if any(len(d.items) > _MOST_ITEMS or len(p) > _MOST_POINTS for d, p in uses.items()):
+            return False
+        size = capacity(node.shape)
+        places = [(draft, point) for draft, points in uses.items() for point in points]
+        evaluations = sum(volume(draft.path_to(point)) for draft, point in places)
+        once = len(places) == 1 and evaluations <= size
+        if (reduction := self._costs.reduction.get(node)) is not None:
+            # Where something must be stored, let it be as late as it can be.
+            return once and (node is not reduction or self._reduction_fits(node, *places[0]))
+        if once:
+            return True
+        work, reads = self._costs.work(node), self._costs.reads(node)
+        inlined = evaluations * work + len(uses) * reads
+        if len(uses) == 1:
+            kept = size * (work + 2) + reads + (0 if len(places) > 1 else 2 * traffic(node))
+        elif self._host(node, uses) is not None:
+            kept = size * work + reads + len(uses) * traffic(node)
+        else:
+            kept = size * work + reads + (1 + len(uses)) * traffic(node)
+        return inlined <= kept + PER_KERNEL * (len(uses) > 1 or len(places) == 1) or (
+            len(uses) == 1 and work <= 4 and inlined <= kept + 2 * traffic(node)
+        )
+
+    def _reduction_fits(self, node: UOp, draft: Draft, point: Point) -> bool:
+        """Whether a reduction can join a kernel and leave it easy to schedule."""
+        path = draft.path_to(point)
+        if point.gate is not sym.TRUE or len(draft.reductions) >= _MOST_BLOCKS:
+            return False
+        if not all(map(chains, draft.products.values())) or not draft.product_loops.isdisjoint(path):
+            return False
+        work = max(capacity(node.src[0].shape), volume(draft.ranges))
+        shared = [rng for rng in path if rng in draft.ranges]
+        if len(shared) < len(draft.ranges) or len(path) > len(shared):
+            if volume(shared) < _FEWEST_ROWS and work > _SERIAL_WORK:
+                return False
+        if product_operands(node) is None:
+            return True
+        innermost = path[-1] if path else None
+        is_leaf_loop = not any(
+            other[:-1] == path and other[-1].arg.type is not AxisType.REDUCE
+            for other in draft.paths.values()
+        )
+        in_output_loops = all(rng.arg.type is AxisType.LOOP for rng in path)
+        alone = not draft.reductions and len(path) == len(draft.ranges)
+        covers = is_leaf_loop or path == draft.ranges
+        return in_output_loops and covers and innermost not in draft.products and (alone or chains(node))
+
+    def _stage(self, node: UOp, draft: Draft, points: Collection[Point]) -> bool:
+        """Computes `node` a row at a time, inside the outer loops that all of its uses share."""
+        if len(draft.items) > _MOST_ITEMS or len(draft.reductions) >= _MOST_BLOCKS:
+            return False
+        if any(point.gate is not sym.TRUE for point in points):
+            return False
+        if not all(map(chains, draft.products.values())):
+            return False
+        reduction = self._costs.reduction.get(node)
+        if reduction is not None and not chains(reduction):
+            return False
+        feeds_a_product = any(not draft.product_loops.isdisjoint(p.ranges) for p in points)
+        if feeds_a_product and not self._costs.follows_a_chaining_product(node):
+            return False
+        first = next(iter(points)).index
+        for depth in range(len(draft.ranges), -1, -1):
+            path = draft.ranges[:depth]
+            axes = tuple(
+                axis
+                for axis, index in enumerate(first)
+                if not index.counters <= set(path) or any(p.index[axis] is not index for p in points)
+            )
+            row = math.prod(upper(node.shape[axis]) for axis in axes)
+            if axes and volume(path) * row <= capacity(node.shape):
+                break
+        else:
+            return False
+        work = capacity((node if reduction is None else reduction.src[0]).shape)
+        serial = volume(path) < _FEWEST_ROWS and max(work, volume(draft.ranges)) > _SERIAL_WORK
+        if serial or row * node.dtype.itemsize > _LARGEST_STAGE_BYTES:
+            return False
+        sizes = [node.shape[axis] for axis in axes]
+        loops, counters = draft.open(sizes, [AxisType.LOOP] * len(axes), path)
+        point = Point(_with(first, axes, counters))
+        draft.items.append(Staged(node, point, axes, loops))
+        self._inline(draft, node, point)
+        return True
+
+    def _host(self, node: UOp, uses: Uses) -> tuple[Draft, Point] | None:
+        """The first reader, if it can store `node` for the later ones as it goes."""
+        if not uses or node.op in OVERLAYS or node.op is Ops.SCAN:
+            return None
+        draft = min(uses, key=lambda reader: reader.position)
+        point, *others = uses[draft]
+        if others or draft.root.op in OVERLAYS or len(draft.items) > _MOST_ITEMS:
+            return None
+        if (reduction := self._costs.reduction.get(node)) is not None:
+            if not self._reduction_fits(reduction, draft, point):
+                return None
+        return (draft, point) if draft.visits_once(node, point) else None
+
+    def _store(self, node: UOp, position: int, uses: Uses) -> None:
+        if (host := self._host(node, uses)) is not None:
+            draft, point = host
+        else:
+            self.drafts.append(draft := Draft(node, position))
+            if node.op in OVERLAYS:
+                self._overlay(draft, node)
+                return
+            draft.loops, index = draft.open(node.shape, [AxisType.LOOP] * len(node.shape))
+            point = Point(tuple(index))
+        draft.writes.append((node, point, (node, point)))
+        if node.op is not Ops.SCAN:
+            self._inline(draft, node, point)
+            return
+        axis = node.arg.axis
+        path = tuple(rng for rng in draft.ranges if rng is not point.index[axis])
+        loops, counters = draft.open([node.shape[axis]], [AxisType.REDUCE], path, ordered=True)
+        draft.product_loops.update(counters)  # Nothing else may be staged or reduced in here.
+        along = Point(_with(point.index, [axis], counters))
+        draft.items.append(Staged(node, along, (axis,), loops, node.arg.op))
+        draft.items.append(Computed(node, along, [self._need(draft, node.src[0], along)]))
+
+    def _overlay(self, draft: Draft, node: UOp) -> None:
+        """A kernel that writes some elements of a buffer which already holds the base."""
+        _, values, where = node.src
+        types = [AxisType.LOOP] * len(values.shape)
+        if node.op is Ops.SCATTER:
+            types[node.arg.axis] = AxisType.OUTER
+        draft.loops, index = draft.open(values.shape, types)
+        place = point = Point(tuple(index))
+        if node.op is Ops.SCATTER:
+            self._need(draft, where, point)
+            chosen = draft.index_from_data((where, point), node.shape[node.arg.axis])
+            place = Point(_with(point.index, [node.arg.axis], [chosen]))
+        else:
+            for step in reversed(graph.view_steps(where)):
+                place = source_point(step, place)[0]
+        self._need(draft, values, point)
+        draft.writes.append((node, place, (values, point)))
+
+
+def _with(index: Sequence[UOp], axes: Sequence[int], parts: Sequence[UOp]) -> tuple[UOp, ...]:
+    changed = dict(zip(axes, parts, strict=True))
+    return tuple([changed.get(axis, part) for axis, part in enumerate(index)])

@@ -1,0 +1,97 @@
+"""From the outputs of a graph to the kernels that compute them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from uopc.ir import graph
+from uopc.ir import symbolic as sym
+from uopc.ir.kernel import Kernel
+from uopc.ir.ops import OVERLAYS, Ops
+from uopc.ir.rewrite import rewrite_all
+from uopc.ir.uop import UOp, toposort
+from uopc.ir.verify import verify_graph, verify_kernel
+from uopc.rangeify.build import Builder, Layouts
+from uopc.rangeify.cut import Cutter
+from uopc.rangeify.prepare import PREPARE
+from uopc.rangeify.tidy import tidy
+
+
+class Call(NamedTuple):
+    """A kernel and its arguments. A buffer is named by the graph's UOp for its contents."""
+
+    kernel: Kernel
+    buffers: tuple[UOp, ...]
+    scalars: tuple[UOp, ...]
+    writes: tuple[UOp, ...]
+    base: UOp | None  # What its one output must hold beforehand, if it writes only a part.
+
+    @property
+    def reads(self) -> list[UOp]:
+        return [value for value in self.buffers if value not in self.writes]
+
+    def may_overwrite(self, read: UOp, written: UOp) -> bool:
+        """Whether the two can be one buffer: each element is read only where it is written."""
+        source, target = (self.kernel.params[self.buffers.index(v)] for v in (read, written))
+        (write,) = [store for store in self.kernel.ast.src[1:] if store.src[0] is target]
+        loads = [n for n in self.kernel.nodes if n.op is Ops.LOAD and n.src[0] is source]
+        in_blocks = set(toposort(self.kernel.blocks[:-1]))
+        in_order = any(rng.arg.ordered for rng in self.kernel.order)
+        return not in_order and all(n.src[1] is write.src[1] and n not in in_blocks for n in loads)
+
+
+class Cut(NamedTuple):
+    calls: list[Call]  # In an order in which they can run.
+    outputs: list[UOp]  # All different, and none an input.
+    checks: dict[int, UOp]  # The flag of each CHECK, by its number.
+
+
+def cut_into_kernels(outputs: Sequence[UOp]) -> Cut:
+    verify_graph(outputs, "building the graph")
+    nodes = toposort(outputs)
+    numbers = [int(node.arg.message) for node in nodes if node.op is Ops.CHECK]
+    roots = rewrite_all([*outputs, *(n.src[1] for n in nodes if n.op is Ops.CHECK)], PREPARE)
+    verify_graph(roots, "prepare")
+    roots, stored = _lift_boundaries(roots)
+    results: dict[UOp, None] = {}
+    for number, value in enumerate(roots[: len(outputs)]):
+        is_taken = value.op is Ops.PARAM or value in results
+        results[graph.distinct(value, f"output {number}") if is_taken else value] = None
+    flags = roots[len(outputs) :]
+    nodes = toposort([*flags, *results])
+    row_major = set(results)
+    for node in nodes:
+        if node.op in OVERLAYS:
+            row_major.update(part for part in (node, node.src[0]) if part.op is not Ops.EMPTY)
+        elif node.op is Ops.SCAN:
+            stored.add(node)
+    stored.update(row_major, flags)
+
+    layouts: Layouts = {}
+    calls = []
+    for draft in Cutter(nodes, stored).drafts:
+        builder = Builder(draft, layouts, row_major)
+        kernel, arguments = tidy(builder.build())
+        verify_kernel(kernel, "rangeify")
+        buffers = tuple([builder.buffers[a] for a in arguments if a.op is Ops.PARAM])
+        has_base = draft.root.op in OVERLAYS and draft.root.src[0].op is not Ops.EMPTY
+        writes = tuple([node for node, _, _ in draft.writes])
+        base = draft.root.src[0] if has_base else None
+        calls.append(Call(kernel, buffers, tuple(arguments[len(buffers) :]), writes, base))
+    return Cut(calls, list(results), dict(zip(numbers, flags, strict=True)))
+
+
+def _lift_boundaries(roots: Sequence[UOp]) -> tuple[list[UOp], set[UOp]]:
+    """The graph without its CONTIGUOUS nodes, and the values that they marked."""
+    done: dict[UOp, UOp] = {}
+    marked = set()
+    for node in toposort(roots):
+        if node.op is Ops.CONTIGUOUS:
+            done[node] = done[node.src[0]]
+            marked.add(done[node])
+        else:
+            rebuilt = node.with_inputs(tuple([done[source] for source in node.inputs]))
+            is_size = not node.shape and node.dtype is sym.ZERO.dtype
+            done[node] = sym.SIMPLIFY.step(rebuilt) if is_size else rebuilt
+    return [done[root] for root in roots], marked
