@@ -1,0 +1,164 @@
+"""Layers that multiply by weights or look them up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from uopc.errors import DTypeError, ShapeError
+from uopc.tensor import Tensor
+from uopc.tensor.sweep import Padding, Sizes, per_axis
+
+__all__ = [
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "Embedding",
+    "LSTMCell",
+    "Linear",
+]
+
+
+def _initial(*shape: int, fan_in: int) -> Tensor:
+    bound = 1 / math.sqrt(max(fan_in, 1))
+    return Tensor.uniform(*shape, low=-bound, high=bound)
+
+
+class Linear:
+    """`x @ weight.T + bias` over the last axis."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        self.weight = _initial(out_features, in_features, fan_in=in_features)
+        self.bias = _initial(out_features, fan_in=in_features) if bias else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.linear(self.weight.transpose(), self.bias)
+
+
+class _Convolution:
+    _axes = 2  # For a `kernel_size` that is one number.
+
+    def _set_up(
+        self, first: int, second: int, kernel_size: Sizes, groups: int, bias_size: int | None
+    ) -> None:
+        """Makes a weight of shape (first, second / groups, taps...)."""
+        name = type(self).__name__
+        if groups < 1 or first % groups or second % groups:
+            raise ShapeError(f"{name}: groups={groups} must divide {first} and {second} channels")
+        count = len(kernel_size) if isinstance(kernel_size, Sequence) else self._axes
+        self.kernel_size, self.groups = per_axis(name, "kernel_size", kernel_size, count), groups
+        fan_in = second // groups * math.prod(self.kernel_size)
+        self.weight = _initial(first, second // groups, *self.kernel_size, fan_in=fan_in)
+        self.bias = None if bias_size is None else _initial(bias_size, fan_in=fan_in)
+
+
+class Conv2d(_Convolution):
+    """A convolution over two axes, or as many as `kernel_size` has.
+
+    `padding` is as in `Tensor.conv2d`, or "same" or "valid".
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        self._set_up(out_channels, in_channels, kernel_size, groups, out_channels if bias else None)
+        self.stride, self.dilation = stride, dilation
+        self.padding = self._named_padding(padding) if isinstance(padding, str) else padding
+
+    def _named_padding(self, padding: str) -> Padding:
+        name, count = type(self).__name__, len(self.kernel_size)
+        if padding.lower() == "valid":
+            return 0
+        if padding.lower() != "same":
+            raise ValueError(f"{name}: padding is sizes, 'same' or 'valid', got {padding!r}")
+        if max(per_axis(name, "stride", self.stride, count)) > 1:
+            raise ValueError(f"{name}: padding='same' needs a stride of 1, got {self.stride}")
+        gaps = per_axis(name, "dilation", self.dilation, count)
+        totals = [gap * (taps - 1) for gap, taps in zip(gaps, self.kernel_size, strict=True)]
+        return tuple([side for total in totals[::-1] for side in (total // 2, total - total // 2)])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.conv2d(
+            self.weight, self.bias, self.groups, self.stride, self.dilation, self.padding
+        )
+
+
+class Conv1d(Conv2d):
+    """A convolution over one axis."""
+
+    _axes = 1
+
+
+class ConvTranspose2d(_Convolution):
+    """A transposed convolution over two axes, or as many as `kernel_size` has."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        self._set_up(in_channels, out_channels, kernel_size, groups, out_channels if bias else None)
+        self.stride, self.dilation = stride, dilation
+        self.padding, self.output_padding = padding, output_padding
+
+    def __call__(self, x: Tensor) -> Tensor:
+        geometry = (self.stride, self.dilation, self.padding, self.output_padding)
+        return x.conv_transpose2d(self.weight, self.bias, self.groups, *geometry)
+
+
+class ConvTranspose1d(ConvTranspose2d):
+    """A transposed convolution over one axis."""
+
+    _axes = 1
+
+
+class Embedding:
+    """A row of `weight` for each index. One outside 0 to `vocab_size - 1` is an IndexError."""
+
+    def __init__(self, vocab_size: int, embed_size: int) -> None:
+        self.weight = Tensor.glorot_uniform(vocab_size, embed_size)
+
+    def __call__(self, idx: Tensor) -> Tensor:
+        if not idx.dtype.is_int:
+            raise DTypeError(f"Embedding: indices must be integers, got {idx.dtype}")
+        rows = self.weight.shape[0]
+        assert isinstance(rows, int)
+        return self.weight[idx._checked_index("Embedding", rows, negatives=False)]
+
+
+class LSTMCell:
+    """One step of a long short-term memory, with gates in the order input, forget, cell, output."""
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+        self.weight_ih = _initial(4 * hidden_size, input_size, fan_in=hidden_size)
+        self.weight_hh = _initial(4 * hidden_size, hidden_size, fan_in=hidden_size)
+        self.bias_ih = Tensor.zeros(4 * hidden_size) if bias else None
+        self.bias_hh = Tensor.zeros(4 * hidden_size) if bias else None
+
+    def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """The next hidden state and cell, from the last ones or from zeros."""
+        if hc is None:
+            zeros = Tensor.zeros(*x.shape[:-1], self.weight_hh.shape[1], dtype=x.dtype)
+            hc = zeros, zeros
+        hidden, cell = hc
+        gates = x.linear(self.weight_ih.T, self.bias_ih)
+        gates = gates + hidden.linear(self.weight_hh.T, self.bias_hh)
+        admit, keep, candidate, emit = gates.chunk(4, -1)
+        cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+        return emit.sigmoid() * cell.tanh(), cell

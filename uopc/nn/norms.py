@@ -1,0 +1,208 @@
+"""Normalisation layers. Each works in float32 or wider."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from uopc.dtype import dtypes, promote
+from uopc.errors import ShapeError
+from uopc.settings import current
+from uopc.tensor import Tensor, custom_gradient, no_grad
+from uopc.tensor.arguments import fixed
+
+__all__ = [
+    "BatchNorm",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm",
+    "LayerNorm",
+    "LayerNorm2d",
+    "RMSNorm",
+]
+
+
+def _affine(shape: int | Sequence[int], wanted: bool) -> tuple[Tensor | None, Tensor | None]:
+    return (Tensor.ones(shape), Tensor.zeros(shape)) if wanted else (None, None)
+
+
+def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _by_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _scaled_by_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    return _scaled(x, *[None if part is None else _by_channel(part, x) for part in (weight, bias)])
+
+
+def _check_channels(layer: object, x: Tensor, channels: int, least: int = 2) -> None:
+    if x.ndim < least or x.shape[1] != channels:
+        raise ShapeError(
+            f"{type(layer).__name__}: expected {least} or more axes and the shape "
+            f"(batch, {channels}, ...), got {x.shape}"
+        )
+
+
+def _all_but_channels(x: Tensor) -> tuple[int, ...]:
+    return (0, *range(2, x.ndim))
+
+
+def _batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    mean = x.mean(_all_but_channels(x))
+    centred = x - _by_channel(mean, x)
+    return mean, (centred * centred).mean(_all_but_channels(x))
+
+
+def _batch_norm_gradient(
+    grad: Tensor, _: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Two sums over the batch serve all three gradients."""
+    axes, count = _all_but_channels(x), math.prod(x.shape[:1] + x.shape[2:])
+    mean, variance = _batch_statistics(x)
+    centred, scale = x - _by_channel(mean, x), (variance + eps).rsqrt()
+    by_bias, by_weight = grad.sum(axes), (grad * centred).sum(axes) * scale
+    explained = _by_channel(by_bias / count, x) + centred * _by_channel(
+        by_weight * scale / count, x
+    )
+    return (grad - explained) * _by_channel(weight * scale, x), by_weight, by_bias
+
+
+@custom_gradient(_batch_norm_gradient)
+def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    mean, variance = _batch_statistics(x)
+    return x.batchnorm(weight, bias, mean, (variance + eps).rsqrt())
+
+
+class BatchNorm:
+    """Normalises each channel, axis 1: by the batch in training, else by running statistics."""
+
+    def __init__(
+        self,
+        sz: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        momentum: float = 0.1,
+    ) -> None:
+        self.num_features, self.eps, self.momentum = sz, eps, momentum
+        self.track_running_stats = track_running_stats
+        self.weight, self.bias = _affine(sz, affine)
+        self.num_batches_tracked = Tensor.zeros((), dtype=dtypes.int64).is_param_(False)
+        if track_running_stats:
+            self.running_mean = Tensor.zeros(sz, requires_grad=False).is_param_(False)
+            self.running_var = Tensor.ones(sz, requires_grad=False).is_param_(False)
+
+    def calc_stats(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of each channel by which `x` would be normalised now."""
+        if self.track_running_stats and not current().training:
+            return self.running_mean, self.running_var
+        return _batch_statistics(x.cast(promote(x.dtype, dtypes.float32)))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        _check_channels(self, x, self.num_features)
+        wide = x.cast(promote(x.dtype, dtypes.float32))
+        if self.track_running_stats and not current().training:
+            scale = (self.running_var + self.eps).rsqrt()
+            result = wide.batchnorm(self.weight, self.bias, self.running_mean, scale)
+        else:
+            weight = Tensor.ones(self.num_features) if self.weight is None else self.weight
+            bias = Tensor.zeros(self.num_features) if self.bias is None else self.bias
+            result = _batch_norm(wide, weight, bias, self.eps)
+            if self.track_running_stats:
+                self._track(wide)
+        return result.cast(x.dtype) if x.dtype.is_float else result
+
+    def _track(self, x: Tensor) -> None:
+        count = math.prod(fixed("BatchNorm", x.shape[:1] + x.shape[2:]))
+        if count < 2:
+            raise ShapeError(f"BatchNorm: training needs 2 or more values a channel, got {x.shape}")
+        with no_grad():
+            mean, variance = _batch_statistics(x)
+            unbiased = variance * (count / (count - 1))
+            for running, latest in (self.running_mean, mean), (self.running_var, unbiased):
+                blend = running * (1 - self.momentum) + latest * self.momentum
+                running.assign(blend.cast(running.dtype))
+            self.num_batches_tracked.assign(self.num_batches_tracked + 1)
+
+
+BatchNorm2d = BatchNorm3d = BatchNorm
+
+
+class GroupNorm:
+    """Normalises each group of channels in each sample."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ShapeError(
+                f"GroupNorm: {num_groups} groups do not divide {num_channels} channels"
+            )
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.weight, self.bias = _affine(num_channels, affine)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        _check_channels(self, x, self.num_channels)
+        groups = x.unflatten(1, (self.num_groups, self.num_channels // self.num_groups))
+        normal = groups.layernorm(tuple(range(2, groups.ndim)), self.eps).reshape(x.shape)
+        return _scaled_by_channel(normal, self.weight, self.bias)
+
+
+class InstanceNorm:
+    """Normalises each channel in each sample."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, affine: bool = True) -> None:
+        self.num_features, self.eps = num_features, eps
+        self.weight, self.bias = _affine(num_features, affine)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        _check_channels(self, x, self.num_features, least=3)
+        normal = x.layernorm(tuple(range(2, x.ndim)), self.eps)
+        return _scaled_by_channel(normal, self.weight, self.bias)
+
+
+class LayerNorm:
+    """Normalises over the last axes, which have `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+    ) -> None:
+        shape = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        self.normalized_shape, self.eps = tuple(shape), eps
+        self.axis = tuple(range(-1, -len(shape) - 1, -1))
+        self.weight, self.bias = _affine(self.normalized_shape, elementwise_affine)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[-len(self.axis) :] != self.normalized_shape:
+            raise ShapeError(f"LayerNorm: {x.shape} does not end in {self.normalized_shape}")
+        return _scaled(x.layernorm(self.axis, self.eps), self.weight, self.bias)
+
+
+class LayerNorm2d(LayerNorm):
+    """Normalises over the channels of (batch, channels, height, width)."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class RMSNorm:
+    """Divides by the root mean square of the last axis."""
+
+    def __init__(self, dim: int, eps: float = 1e-6, elementwise_affine: bool = True) -> None:
+        self.dim, self.eps = dim, eps
+        self.weight = Tensor.ones(dim) if elementwise_affine else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.dim,):
+            raise ShapeError(f"RMSNorm: {x.shape} does not end in {self.dim}")
+        wide = x.cast(promote(x.dtype, dtypes.float32))
+        normal = wide * ((wide * wide).mean(-1, keepdim=True) + self.eps).rsqrt()
+        return _scaled(normal.cast(x.dtype) if x.dtype.is_float else normal, self.weight, None)

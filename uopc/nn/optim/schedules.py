@@ -1,0 +1,130 @@
+"""Learning-rate schedules. Each counts its steps in a tensor, so it can step inside `jit`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from uopc.dtype import dtypes
+from uopc.nn.optim.optimizers import Optimizer, OptimizerGroup, lasting
+from uopc.tensor import Tensor, no_grad
+
+__all__ = ["CosineAnnealingLR", "ExponentialLR", "LambdaLR", "LinearLR", "OneCycleLR", "StepLR"]
+
+
+def _rates(optimizer: Optimizer) -> list[Tensor]:
+    if isinstance(optimizer, OptimizerGroup):
+        return [rate for member in optimizer.optimizers for rate in _rates(member)]
+    return [optimizer.lr]
+
+
+def _require_positive(name: str, **counts: float) -> None:
+    for argument, count in counts.items():
+        if not count > 0:
+            raise ValueError(f"{name}: {argument} must be more than 0, got {count}")
+
+
+def _cosine(start: Tensor | float, end: Tensor | float, progress: Tensor) -> Tensor:
+    return (1 + (progress.clamp(0, 1) * math.pi).cos()) / 2 * (start - end) + end
+
+
+class _Schedule:
+    def __init__(self, optimizer: Optimizer, rate: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """`rate(initial rate, steps so far)` gives the rate."""
+        self._rate, self.rates = rate, _rates(optimizer)
+        self.initial_rates = [lr.detach().clone().is_param_(False) for lr in self.rates]
+        self.steps = lasting((1,), 0, dtypes.int64)
+        self._write_rates()
+
+    def step(self) -> None:
+        """Moves on to the next rate. Call it after the optimiser's step."""
+        self.steps.assign(self.steps + 1)
+        self._write_rates()
+
+    def _write_rates(self) -> None:
+        with no_grad():
+            for lr, initial in zip(self.rates, self.initial_rates, strict=True):
+                lr.assign(self._rate(initial, self.steps.cast(lr.dtype)))
+
+
+class LambdaLR(_Schedule):
+    """The initial rate times `lr_lambda(steps)`, where `steps` is a float tensor."""
+
+    def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[Tensor], Tensor | float]) -> None:
+        super().__init__(optimizer, lambda initial, steps: initial * lr_lambda(steps))
+
+
+class StepLR(LambdaLR):
+    """Multiplies the rate by `gamma` once in every `step_size` steps."""
+
+    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
+        _require_positive("StepLR", step_size=step_size)
+        super().__init__(optimizer, lambda steps: gamma ** (steps / step_size).floor())
+
+
+class ExponentialLR(LambdaLR):
+    """Multiplies the rate by `gamma` at every step."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float) -> None:
+        super().__init__(optimizer, lambda steps: gamma**steps)
+
+
+class LinearLR(LambdaLR):
+    """Scales the rate by a factor that goes from one value to another in `total_iters` steps."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+    ) -> None:
+        _require_positive("LinearLR", total_iters=total_iters)
+        change = end_factor - start_factor
+        super().__init__(
+            optimizer, lambda steps: start_factor + change * (steps / total_iters).minimum(1)
+        )
+
+
+class CosineAnnealingLR(_Schedule):
+    """Rises evenly for `warmup_steps`, falls on a cosine to `eta_min` at `T_max`, and stays."""
+
+    def __init__(
+        self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, warmup_steps: int = 0
+    ) -> None:
+        if not 0 <= warmup_steps < T_max:
+            raise ValueError(
+                f"CosineAnnealingLR: expected 0 <= warmup_steps < T_max, "
+                f"got {warmup_steps} and {T_max}"
+            )
+
+        def rate(initial: Tensor, steps: Tensor) -> Tensor:
+            falling = _cosine(initial, eta_min, (steps - warmup_steps) / (T_max - warmup_steps))
+            return falling * ((steps + 1) / (warmup_steps + 1)).minimum(1)
+
+        super().__init__(optimizer, rate)
+
+
+class OneCycleLR(_Schedule):
+    """Rises to `max_lr` for the share `pct_start` of the steps and then falls, on half cosines."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float,
+        total_steps: int,
+        pct_start: float = 0.3,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+    ) -> None:
+        _require_positive("OneCycleLR", total_steps=total_steps, div_factor=div_factor)
+        if not 0 <= pct_start < 1:
+            raise ValueError(f"OneCycleLR: pct_start must be in [0, 1), got {pct_start}")
+        first, peak = max_lr / div_factor, pct_start * total_steps - 1
+
+        def rate(_: Tensor, steps: Tensor) -> Tensor:
+            progress = (steps - peak) / (total_steps - 1 - peak)
+            falling = _cosine(max_lr, first / final_div_factor, progress)
+            return (steps < peak).where(_cosine(first, max_lr, steps / peak), falling)
+
+        super().__init__(optimizer, rate)

@@ -1,0 +1,203 @@
+"""Finding the tensors in a model, and saving and loading them as safetensors files."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import types
+from collections.abc import Iterator, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uopc.dtype import dtypes, storage_type
+from uopc.errors import DTypeError, ShapeError
+from uopc.tensor import Tensor, no_grad
+
+__all__ = [
+    "get_parameters",
+    "get_state_dict",
+    "load_state_dict",
+    "random_state",
+    "safe_load",
+    "safe_metadata",
+    "safe_save",
+]
+
+_VERSION_KEY, _VERSION = "uopc_format", "1"
+_FILE_TYPES = {
+    "BOOL": dtypes.bool,
+    "BF16": dtypes.bfloat16,
+    **{f"F{dtype.bitsize}": dtype for dtype in (dtypes.float16, dtypes.float32, dtypes.float64)},
+    **{f"I{dtype.bitsize}": dtype for dtype in dtypes.sints},
+    **{f"U{dtype.bitsize}": dtype for dtype in dtypes.uints},
+}
+_NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+
+
+class MissingKeyError(KeyError, RuntimeError):
+    """tinygrad raises KeyError for this and PyTorch RuntimeError."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def _members(obj: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(obj, Mapping):
+        yield from obj.items()
+    elif isinstance(obj, tuple) and hasattr(obj, "_asdict"):
+        yield from obj._asdict().items()
+    elif isinstance(obj, list | tuple):
+        yield from enumerate(obj)
+    elif not isinstance(obj, _NOT_STATE):
+        yield from getattr(obj, "__dict__", {}).items()
+        for owner in type(obj).__mro__:
+            for name, slot in vars(owner).items() if "__slots__" in vars(owner) else ():
+                if isinstance(slot, types.MemberDescriptorType) and hasattr(obj, name):
+                    yield name, getattr(obj, name)
+
+
+def get_state_dict(obj: Any, prefix: str = "", tensor_type: type = Tensor) -> dict[str, Tensor]:
+    """Every tensor in an object's attributes, lists and dicts, by a name like `layers.0.bias`."""
+    found: dict[str, Any] = {}
+
+    def visit(value: Any, path: str, enclosing: frozenset[int]) -> None:
+        if isinstance(value, tensor_type):
+            found[path.strip(".")] = value
+        elif id(value) not in enclosing and not hasattr(type(value), "__get__"):  # Not a function.
+            for name, member in _members(value):
+                visit(member, f"{path}{name}.", enclosing | {id(value)})
+
+    visit(obj, prefix, frozenset())
+    return found
+
+
+def get_parameters(obj: Any) -> list[Tensor]:
+    """The tensors of `get_state_dict`, each once. Optimisers skip those that are not trained."""
+    return list({id(tensor): tensor for tensor in get_state_dict(obj).values()}.values())
+
+
+def random_state() -> dict[str, Tensor]:
+    """The random generator's own tensors, to be saved and loaded like a model's."""
+    return get_state_dict(Tensor._generator)
+
+
+def load_state_dict(
+    model: Any,
+    state_dict: Mapping[str, Tensor],
+    strict: bool = True,
+    verbose: bool = True,
+    consume: bool = False,
+    realize: bool = True,
+) -> list[Tensor]:
+    """Copies values into the tensors of `model`, which keep their dtypes, and returns those.
+
+    A wrong shape, or with `strict` a missing key, is an error, and then nothing is loaded. A
+    tensor that has several names needs only one. Other keys are ignored, and `consume` removes
+    the used ones from `state_dict`. Loading prints nothing, whatever `verbose` is.
+    """
+    targets = get_state_dict(model)
+    names = [name for name in targets if name in state_dict]
+    sources = {id(targets[name]): name for name in names}
+    if strict and (missing := [name for name in targets if id(targets[name]) not in sources]):
+        unused = [name for name in state_dict if name not in targets]
+        hint = f"; it has {_listed(unused)}, which the model does not" if unused else ""
+        raise MissingKeyError(f"load_state_dict: the state has no {_listed(missing)}{hint}")
+    for name in names:
+        if not isinstance(source := state_dict[name], Tensor):
+            raise TypeError(f"load_state_dict: {name!r} is a {type(source).__name__}, not a Tensor")
+        if source.shape != (shape := targets[name].shape) and {source.shape, shape} != {(), (1,)}:
+            raise ShapeError(
+                f"load_state_dict: {name!r} has the shape {source.shape} in the state "
+                f"and {shape} in the model"
+            )
+    with no_grad():
+        # All are read before any is written, since the state may be the model's own tensors.
+        pairs = [(targets[name], state_dict[name].clone()) for name in sources.values()]
+        loaded = [to.assign(value.reshape(to.shape).cast(to.dtype)) for to, value in pairs]
+    del pairs
+    if consume and isinstance(state_dict, MutableMapping):
+        for name in names:
+            del state_dict[name]
+    if realize:
+        for tensor in loaded:
+            tensor.realize()
+    return loaded
+
+
+def _listed(names: list[str], most: int = 5) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
+
+
+def safe_save(
+    tensors: Mapping[str, Tensor],
+    fn: str | os.PathLike[str],
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes a safetensors file, which replaces any old one only once it is whole.
+
+    Tied tensors are written under each of their names. Values in `metadata` become strings.
+    """
+    import safetensors
+
+    arrays, specs = [], {}  # The specs point into the arrays.
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"safe_save: {name!r} is a {type(tensor).__name__}, not a Tensor")
+        bits = tensor.detach().bitcast(dtypes.uint16) if tensor.dtype is dtypes.bfloat16 else tensor
+        arrays.append(array := np.require(bits.numpy(), requirements="C"))
+        specs[name] = safetensors.TensorSpec(
+            dtype=tensor.dtype.name,
+            shape=array.shape,
+            data_ptr=array.ctypes.data,
+            data_len=array.nbytes,
+        )
+    notes = {str(key): str(value) for key, value in (metadata or {}).items()}
+    path = Path(fn).resolve()
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.touch()  # A folder that is missing or read-only fails here, as an OSError.
+        permissions = (path if path.exists() else partial).stat().st_mode
+        safetensors.serialize_file(specs, partial, notes | {_VERSION_KEY: _VERSION})
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.chmod(permissions & 0o777)
+        partial.replace(path)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"safe_save: cannot write {fn}: {error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def safe_metadata(fn: str | os.PathLike[str]) -> dict[str, str]:
+    """The metadata that was saved in a safetensors file."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(os.fspath(fn), framework="numpy") as file:
+            notes = dict(file.metadata() or {})
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{fn} is not a whole safetensors file: {error}") from None
+    if (version := notes.pop(_VERSION_KEY, _VERSION)) != _VERSION:
+        raise ValueError(f"{fn} has checkpoint format {version}, and this uopc reads {_VERSION}")
+    return notes
+
+
+def safe_load(fn: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """The tensors in a safetensors file, copied into memory."""
+    import safetensors
+
+    safe_metadata(fn)
+    entries = dict(safetensors.deserialize(Path(fn).read_bytes()))
+    tensors = {}
+    for name in sorted(entries):
+        entry = entries.pop(name)
+        if (dtype := _FILE_TYPES.get(entry["dtype"])) is None:
+            raise DTypeError(
+                f"safe_load: {name!r} in {fn} has the unsupported type {entry['dtype']}"
+            )
+        array = np.frombuffer(entry["data"], storage_type(dtype)).reshape(entry["shape"])
+        tensors[name] = Tensor(array).bitcast(dtype) if dtype is dtypes.bfloat16 else Tensor(array)
+    return tensors

@@ -1,0 +1,289 @@
+"""Random numbers, each a function of the seed and of its place in one long stream."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from uopc.dtype import DType, DTypeLike, dtypes, to_dtype
+from uopc.engine.state import LOCK
+from uopc.errors import DTypeError, ShapeError
+from uopc.ir import graph
+from uopc.ir.ops import Ops
+from uopc.ir.symbolic import product
+from uopc.ir.uop import Dim, Shape, UOp, upper
+from uopc.settings import current
+from uopc.tensor.arguments import device_of, shape_of
+from uopc.tensor.basic import Basic
+
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_KEY_PARITY = 0x1BD11BDA
+
+
+class Generator(NamedTuple):
+    """Two lasting uint64 tensors, so that a jitted function reads and advances them as state."""
+
+    seed: Basic
+    counter: Basic
+
+
+def threefry(key: tuple[UOp, UOp], counter: tuple[UOp, UOp]) -> tuple[UOp, UOp]:
+    """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011), on uint32 words."""
+    keys = (*key, key[0] ^ key[1] ^ _KEY_PARITY)
+    left, right = counter[0] + keys[0], counter[1] + keys[1]
+    for block in range(1, 6):
+        for bits in _ROTATIONS[:4] if block % 2 else _ROTATIONS[4:]:
+            left = left + right
+            right = ((right << bits) | (right >> (32 - bits))) ^ left
+        left, right = left + keys[block % 3], right + (keys[(block + 1) % 3] + block)
+    return left, right
+
+
+def _halves(word: UOp) -> tuple[UOp, UOp]:
+    return word.cast(dtypes.uint32), (word >> 32).cast(dtypes.uint32)
+
+
+def _joined(low: UOp, high: UOp) -> UOp:
+    return (high.cast(dtypes.uint64) << 32) | low.cast(dtypes.uint64)
+
+
+def _advanced(counter: UOp, count: Dim) -> UOp:
+    if isinstance(count, UOp):
+        return counter + count.cast(dtypes.uint64)
+    if counter.op is Ops.ADD and (earlier := counter.src[1]).op is Ops.VAR:
+        # One sum, not a chain: building a model makes hundreds of draws before any is computed.
+        counter, count = counter.src[0], count + earlier.arg.bits
+    return counter + graph.scalar(max(count, 2), dtypes.uint64)  # 0 and 1 would be constants.
+
+
+def _fraction(word: UOp, bits: int) -> UOp:
+    """The top `bits` of a word as a float in [0, 1), exactly."""
+    wide = word.dtype is dtypes.uint64
+    whole = (word >> (word.dtype.bitsize - bits)).bitcast(dtypes.int64 if wide else dtypes.int32)
+    return whole.cast(dtypes.float64 if wide else dtypes.float32) * 2.0**-bits
+
+
+def _float_type(op: str, dtype: DTypeLike | None) -> DType:
+    if not (chosen := to_dtype(dtype or dtypes.float32)).is_float:
+        raise DTypeError(f"{op}: expected a floating-point dtype, got {chosen}")
+    return chosen
+
+
+def _fan_in(shape: Shape) -> int:
+    return max(math.prod(map(upper, shape[1:])), 1)
+
+
+class Random(Basic):
+    __slots__ = ()
+
+    _generator: ClassVar[Generator]
+
+    @classmethod
+    def manual_seed(cls, seed: int = 0) -> None:
+        """Restarts the stream of random numbers, which all threads share."""
+        words = [cls(np.array(word, np.uint64)) for word in (operator.index(seed) % 2**64, 0)]
+        with LOCK:
+            for state, word in zip(cls._generator, words, strict=True):
+                state._write(word)
+
+    @classmethod
+    def _made(
+        cls, value: UOp, device: str | None = None, requires_grad: bool | None = None
+    ) -> Self:
+        device_of(device)
+        tensor = cls._leaf(value)
+        if requires_grad is not None:
+            tensor.requires_grad = requires_grad
+        return tensor
+
+    @classmethod
+    def _draw_words(cls, shape: Shape) -> tuple[UOp, UOp]:
+        """Two fresh uint32 words for each element."""
+        count = product(shape)
+        with LOCK:
+            seed, start = cls._generator.seed.uop, cls._generator.counter.uop
+            cls._generator.counter._write(cls._wrap(_advanced(start, count)))
+        places = graph.reshape(graph.iota(count), shape).cast(dtypes.uint64) + start
+        return threefry(_halves(seed), _halves(places))
+
+    @classmethod
+    def _draw_fractions(cls, shape: Shape, dtype: DType) -> UOp:
+        """In the accumulator's type, and on a grid that `dtype` holds exactly."""
+        low, high = cls._draw_words(shape)
+        word = _joined(low, high) if dtype is dtypes.float64 else low
+        return _fraction(word, dtypes.finfo(dtype)[1] + 1)
+
+    @classmethod
+    def _draw_normal(cls, shape: Shape, dtype: DType) -> UOp:
+        """By the Box-Muller transform."""
+        if dtype is dtypes.float64:
+            length, turn = cls._draw_fractions(shape, dtype), cls._draw_fractions(shape, dtype)
+        else:
+            length, turn = (_fraction(word, 24) for word in cls._draw_words(shape))
+        radius = ((1.0 - length).alu(Ops.LOG) * -2.0).alu(Ops.ABS).alu(Ops.SQRT)
+        return radius * (turn * math.tau).alu(Ops.COS)
+
+    @classmethod
+    def rand(
+        cls, *shape: Any, dtype: DTypeLike | None = None, contiguous: bool = True, **options: Any
+    ) -> Self:
+        """Uniform on [0, 1). `contiguous` changes nothing: the compiler decides what to store."""
+        chosen = _float_type("rand", dtype)
+        return cls._made(
+            cls._draw_fractions(shape_of("rand", shape), chosen).cast(chosen), **options
+        )
+
+    def rand_like(self, dtype: DTypeLike | None = None, **options: Any) -> Self:
+        """`rand` with this tensor's shape and type."""
+        return self.rand(self.shape, dtype=dtype or self.dtype, **options)
+
+    @classmethod
+    def randn(cls, *shape: Any, dtype: DTypeLike | None = None, **options: Any) -> Self:
+        """Normal, with mean 0 and standard deviation 1."""
+        chosen = to_dtype(dtype or dtypes.float32)
+        return cls._made(cls._draw_normal(shape_of("randn", shape), chosen).cast(chosen), **options)
+
+    def randn_like(self, dtype: DTypeLike | None = None, **options: Any) -> Self:
+        """`randn` with this tensor's shape and type."""
+        return self.randn(self.shape, dtype=dtype or self.dtype, **options)
+
+    @classmethod
+    def randint(
+        cls,
+        *shape: Any,
+        low: int = 0,
+        high: int = 10,
+        dtype: DTypeLike = dtypes.int32,
+        **options: Any,
+    ) -> Self:
+        """Whole numbers from `low` to `high - 1`, each equally likely."""
+        low, high, chosen = operator.index(low), operator.index(high), to_dtype(dtype)
+        if not chosen.is_int:
+            raise DTypeError(f"randint: expected an integer dtype, got {chosen}")
+        if not chosen.min <= low < high <= chosen.max + 1:
+            raise ValueError(f"randint: expected low < high within {chosen}, got {low} and {high}")
+        words = _joined(*cls._draw_words(shape_of("randint", shape)))
+        if high - low < 2**64:
+            words = words % graph.scalar(high - low, dtypes.uint64)
+        return cls._made((words + graph.scalar(low, dtypes.uint64)).cast(chosen), **options)
+
+    @classmethod
+    def randperm(
+        cls, n: int, device: str | None = None, dtype: DTypeLike = dtypes.int32, **options: Any
+    ) -> Self:
+        """The numbers 0 to `n - 1` in a random order."""
+        keys = _joined(*cls._draw_words(shape_of("randperm", (n,)))).bitcast(dtypes.int64)
+        order = cls._wrap(graph.contiguous(keys)).argsort().cast(dtype)
+        return cls._made(order.uop, device=device, **options)
+
+    @classmethod
+    def normal(
+        cls,
+        *shape: Any,
+        mean: float = 0.0,
+        std: float = 1.0,
+        dtype: DTypeLike | None = None,
+        **options: Any,
+    ) -> Self:
+        """Normal, with the given mean and standard deviation."""
+        if not std >= 0:
+            raise ValueError(f"normal: std must be 0 or more, got {std}")
+        chosen = to_dtype(dtype or dtypes.float32)
+        values = cls._wrap(cls._draw_normal(shape_of("normal", shape), chosen))
+        return cls._made((values * std + mean).uop.cast(chosen), **options)
+
+    @classmethod
+    def uniform(
+        cls,
+        *shape: Any,
+        low: float = 0.0,
+        high: float = 1.0,
+        dtype: DTypeLike | None = None,
+        **options: Any,
+    ) -> Self:
+        """Uniform from `low` to `high`."""
+        if not low <= high:
+            raise ValueError(f"uniform: expected low <= high, got {low} and {high}")
+        chosen = to_dtype(dtype or dtypes.float32)
+        grid = chosen if chosen.is_float else dtypes.float32
+        values = cls._wrap(cls._draw_fractions(shape_of("uniform", shape), grid))
+        values = values * (high - low) + low
+        return cls._made(
+            (values if chosen.is_float else values.floor()).uop.cast(chosen), **options
+        )
+
+    @classmethod
+    def scaled_uniform(cls, *shape: Any, **options: Any) -> Self:
+        """Uniform within ±1 / sqrt(number of elements)."""
+        sizes = shape_of("scaled_uniform", shape)
+        bound = _fan_in((1, *sizes)) ** -0.5
+        return cls.uniform(sizes, low=-bound, high=bound, **options)
+
+    @classmethod
+    def glorot_uniform(cls, *shape: Any, **options: Any) -> Self:
+        """Uniform within ±sqrt(6 / (first size + product of the other sizes))."""
+        sizes = shape_of("glorot_uniform", shape)
+        bound = math.sqrt(6 / (sum(map(upper, sizes[:1])) + _fan_in(sizes)))
+        return cls.uniform(sizes, low=-bound, high=bound, **options)
+
+    @classmethod
+    def kaiming_uniform(cls, *shape: Any, a: float = 0.01, **options: Any) -> Self:
+        """Uniform, scaled to keep the variance through a leaky ReLU of slope `a`."""
+        sizes = shape_of("kaiming_uniform", shape)
+        bound = math.sqrt(6 / (1 + a * a) / _fan_in(sizes))
+        return cls.uniform(sizes, low=-bound, high=bound, **options)
+
+    @classmethod
+    def kaiming_normal(cls, *shape: Any, a: float = 0.01, **options: Any) -> Self:
+        """Normal, scaled to keep the variance through a leaky ReLU of slope `a`."""
+        sizes = shape_of("kaiming_normal", shape)
+        return cls.normal(sizes, std=math.sqrt(2 / (1 + a * a) / _fan_in(sizes)), **options)
+
+    def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
+        """Indices into the last axis, drawn in proportion to the weights in each row."""
+        if self.ndim not in (1, 2) or self.shape[-1] == 0:
+            raise ShapeError(f"multinomial: expected 1 or 2 axes of weights, got {self.shape}")
+        choices = upper(self.shape[-1])
+        if num_samples < 1 or (num_samples > choices and not replacement):
+            raise ShapeError(
+                f"multinomial: cannot draw {num_samples} of {choices} choices "
+                f"{'with' if replacement else 'without'} replacement"
+            )
+        work = dtypes.float64 if self.dtype is dtypes.float64 else dtypes.float32
+        weights = self.detach().cast(work)
+        sound = ((weights >= 0) & weights.isfinite()).all() & (weights.max(-1) > 0).all()
+        message = "multinomial: weights must be finite and not negative, and not all 0 in a row"
+        weights = weights._check(sound.logical_not(), message)
+        if replacement and num_samples > 1:
+            return weights._draw_with_replacement(num_samples)
+        # A race in which each choice arrives after an exponential time at its own rate.
+        times = -(1 - weights.rand_like()).log() / weights
+        times = (weights > 0).where(times, math.inf)
+        if num_samples == 1:
+            return self._leaf(times.argmin(-1, keepdim=True).uop)
+        return self._leaf(times.topk(num_samples, largest=False)[1].uop)
+
+    def _draw_with_replacement(self, count: int) -> Self:
+        """A binary search for the first running total above each draw."""
+        totals, choices = self.double().cumsum(-1), upper(self.shape[-1])
+        draws = self.rand(*self.shape[:-1], count, dtype=dtypes.float64) * totals[..., -1:]
+        found = self.zeros(draws.shape, dtype=dtypes.int32)
+        for bit in reversed(range(choices.bit_length())):
+            further = (found + (1 << bit)).minimum(choices - 1)
+            passed = totals.gather(-1, (further - 1).maximum(0)) <= draws
+            found = passed.where(further, found).contiguous()
+        return found
+
+    def dropout(self, p: float = 0.5) -> Self:
+        """While training, zeroes each element with probability `p` and scales up the rest."""
+        if not 0 <= p <= 1:
+            raise ValueError(f"dropout: p must be from 0 to 1, got {p}")
+        if p == 0 or not current().training:
+            return self
+        if p == 1:
+            return self * 0
+        kept = self._wrap(self._draw_fractions(self.shape, dtypes.float32)) >= p
+        return kept.where(self * (1 / (1 - p)), 0)
