@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 __all__ = [
+    "ArgumentError",
     "AxisError",
     "CompileError",
     "DTypeError",
@@ -21,6 +22,10 @@ class UopcError(Exception):
 
 class ShapeError(UopcError, ValueError, RuntimeError):
     """Shapes that do not fit. NumPy raises ValueError for these and PyTorch RuntimeError."""
+
+
+class ArgumentError(UopcError, ValueError, RuntimeError):
+    """An argument with a value that the operation does not take."""
 
 
 class AxisError(UopcError, IndexError, ValueError):

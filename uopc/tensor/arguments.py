@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 from uopc.dtype import INDEX
-from uopc.errors import AxisError, DeviceError, ShapeError
+from uopc.errors import ArgumentError, AxisError, DeviceError, ShapeError
 from uopc.ir.symbolic import as_dim
 from uopc.ir.uop import Dim, Shape, UOp, upper
 from uopc.settings import current
@@ -29,7 +29,7 @@ _SYNONYMS = (
 
 
 def either_spelling(method: Method) -> Method:
-    """Lets a method take `dim` for `axis`, `keepdims` for `keepdim` and the like, or the reverse."""
+    """Lets a method take `dim` and `axis` alike, and the other synonyms above."""
     own = inspect.signature(method).parameters
     renames = {
         other: name for names in _SYNONYMS for name in names if name in own for other in names
@@ -54,13 +54,18 @@ def integer(op: str, name: str, value: Any) -> int:
         raise TypeError(f"{op}: {name} must be an integer, got {value!r}") from None
 
 
+def one_of(op: str, name: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ArgumentError(f"{op}: {name} must be one of {listed}, got {value!r}")
+
+
 def axis_of(op: str, axis: int, shape: Shape, extra: int = 0) -> int:
     """`axis` counted from the front. A 0-d tensor has the axis 0; `extra` axes are being added."""
     axis, count = integer(op, "an axis", axis), max(len(shape) + extra, 1)
     if not -count <= axis < count:
         raise AxisError(
-            f"{op}: axis {axis} is out of range for shape {shape}: "
-            f"expected {-count} to {count - 1}"
+            f"{op}: axis {axis} is out of range for shape {shape}: expected {-count} to {count - 1}"
         )
     return axis % count
 
@@ -96,6 +101,11 @@ def dim_of(op: str, size: Any) -> Dim:
 def lower(size: Dim) -> int:
     """The least that a size can be."""
     return size if isinstance(size, int) else size.low
+
+
+def at_most(small: Dim, large: Dim) -> bool:
+    """Whether `small <= large`, whatever values their variables take."""
+    return lower(as_dim(large - small)) >= 0
 
 
 def shape_of(op: str, sizes: Sequence[Any]) -> Shape:

@@ -106,7 +106,9 @@ class Primitives(Differentiable):
 
     def _reshape(self, shape: Sequence[Dim]) -> Self:
         target = tuple(shape)
-        return self._apply(lambda x: graph.reshape(x, target), lambda g, _, x: [g._reshape(x.shape)])
+        return self._apply(
+            lambda x: graph.reshape(x, target), lambda grad, _, x: [grad._reshape(x.shape)]
+        )
 
     def _permute(self, order: Sequence[int]) -> Self:
         return self._moved(lambda x: graph.permute(x, order))
@@ -115,8 +117,8 @@ class Primitives(Differentiable):
         target = tuple(shape)
         return self._apply(lambda x: graph.expand(x, target), lambda g, _, x: [g._sum_to(x.shape)])
 
-    def _slice(self, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[int] = ()) -> Self:
-        return self._moved(lambda x: graph.slice_(x, starts, tuple(shape), steps))
+    def _slice(self, starts: Sequence[Dim], shape: Shape, steps: Sequence[int] = ()) -> Self:
+        return self._moved(lambda x: graph.slice_(x, starts, shape, steps))
 
     def _narrow(self, axis: int, start: Dim, size: Dim) -> Self:
         shape = self.shape
