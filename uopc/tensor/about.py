@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, overload
 
+import numpy as np
+
 from uopc.dtype import dtypes, from_bfloat16_bits, storage_type
 from uopc.engine.state import LOCK
 from uopc.errors import AxisError, ShapeError
@@ -61,10 +63,10 @@ class About(Primitives):
     def _bits(self) -> Array:
         """A copy of the elements, in their storage type."""
         shape = self.shape
-        used = [slice(symbolic.evaluate(size)) for size in shape]
+        used: Any = (*[slice(symbolic.evaluate(size)) for size in shape], ...)
         with LOCK:
             flat = self._memory().array(storage_type(self.dtype), capacity(shape))
-            return flat.reshape([*map(upper, shape)])[(*used, ...)].copy()
+            return np.array(flat.reshape([*map(upper, shape)])[used], order="C")
 
     def numpy(self) -> Array:
         """A copy of the elements as a NumPy array. bfloat16 becomes float32."""

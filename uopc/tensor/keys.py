@@ -16,7 +16,7 @@ from uopc.tensor.core import Core
 
 
 class Pick(NamedTuple):
-    """An array or tensor of integers for one axis of the view, or of bools for as many as it has."""
+    """An array or tensor: integers for one axis of the view, or bools for as many as it has."""
 
     axis: int
     array: Any

@@ -80,10 +80,10 @@ class Operators(Binary):
     __le__ = _operator(_comparison("<=", Ops.CMPLE))
     __ge__ = _operator(_comparison(">=", Ops.CMPLE), True)
 
-    def __eq__(self, other: Operand) -> Self:  # type: ignore[override]
+    def __eq__(self, other: object) -> Self:  # type: ignore[override]
         return self.eq(other) if isinstance(other, OPERAND_TYPES) else NotImplemented
 
-    def __ne__(self, other: Operand) -> Self:  # type: ignore[override]
+    def __ne__(self, other: object) -> Self:  # type: ignore[override]
         return self.ne(other) if isinstance(other, OPERAND_TYPES) else NotImplemented
 
     __hash__ = object.__hash__

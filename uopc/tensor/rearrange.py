@@ -1,4 +1,4 @@
-"""Reads an einops formula, such as "b (h w) c -> b c h w", as a reshape, a permute and a reshape."""
+"""Reads an einops formula, such as "b (h w) c -> b c h w", as two reshapes and a permute."""
 
 from __future__ import annotations
 

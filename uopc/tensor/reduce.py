@@ -1,4 +1,4 @@
-"""Reductions over `axis`: one axis, several, or all if it is None. `keepdim` leaves them, size 1."""
+"""Reductions over `axis`: one axis, several, or all if it is None. `keepdim` keeps them."""
 
 from __future__ import annotations
 
