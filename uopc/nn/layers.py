@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from uopc.errors import DTypeError, ShapeError
+from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.tensor import Tensor
 from uopc.tensor.sweep import Padding, Sizes, per_axis
 
@@ -79,9 +79,9 @@ class Conv2d(_Convolution):
         if padding.lower() == "valid":
             return 0
         if padding.lower() != "same":
-            raise ValueError(f"{name}: padding is sizes, 'same' or 'valid', got {padding!r}")
+            raise ArgumentError(f"{name}: padding is sizes, 'same' or 'valid', got {padding!r}")
         if max(per_axis(name, "stride", self.stride, count)) > 1:
-            raise ValueError(f"{name}: padding='same' needs a stride of 1, got {self.stride}")
+            raise ArgumentError(f"{name}: padding='same' needs a stride of 1, got {self.stride}")
         gaps = per_axis(name, "dilation", self.dilation, count)
         totals = [gap * (taps - 1) for gap, taps in zip(gaps, self.kernel_size, strict=True)]
         return tuple([side for total in totals[::-1] for side in (total // 2, total - total // 2)])

@@ -190,7 +190,7 @@ def safe_load(fn: str | os.PathLike[str]) -> dict[str, Tensor]:
     import safetensors
 
     safe_metadata(fn)
-    entries = dict(safetensors.deserialize(Path(fn).read_bytes()))
+    entries = dict(safetensors.deserialize(Path(fn).read_bytes()))  # type: ignore[no-untyped-call]
     tensors = {}
     for name in sorted(entries):
         entry = entries.pop(name)

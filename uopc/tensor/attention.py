@@ -6,12 +6,13 @@ import math
 from typing import NamedTuple, Self
 
 from uopc.dtype import dtypes
-from uopc.errors import ShapeError
+from uopc.errors import ArgumentError, ShapeError
 from uopc.ir import graph
 from uopc.ir.ops import Ops
 from uopc.ir.uop import Shape, UOp, upper
 from uopc.settings import current
 from uopc.tensor.autograd import mode
+from uopc.tensor.cast import float_type
 from uopc.tensor.contraction import (
     KEY,
     QUERY,
@@ -56,7 +57,7 @@ class _Attention(NamedTuple):
             x = self.visible().where(x, graph.identity(op, x.dtype))
         return graph.reduce(x, op, [len(x.shape) - 1])
 
-    def weights(self, q: T, k: T, mask: T | None) -> tuple[T, T]:
+    def weights(self, q: T, k: T, mask: T | None = None) -> tuple[T, T]:
         """exp(score - the row's highest score), and the sum of each row."""
         scores = self.product(q, _Q, k, _K, _SCORES, self.scores_shape) * self.scale
         if mask is not None:
@@ -65,14 +66,14 @@ class _Attention(NamedTuple):
         keys = self.scores_shape[-1]
         may_see_nothing = mask is not None or (keys.low if isinstance(keys, UOp) else keys) == 0
         if may_see_nothing:
-            highest = (highest == -math.inf).where(0, highest)
+            highest = highest.eq(-math.inf).where(0, highest)
         if self.causal and mode.recording:  # A hidden weight may overflow, and 0 * inf is NaN.
             scores = q._wrap(self.visible()).where(scores, -math.inf)
         weights = (scores - highest).exp()
         total = weights._apply(
             lambda p: self.over_keys(p, Ops.ADD), lambda g, _, p: [g.expand(p.shape)]
         )
-        return weights, (total == 0).where(1, total) if may_see_nothing else total
+        return weights, total.eq(0).where(1, total) if may_see_nothing else total
 
     def mix(self, weights: T, total: T, v: T) -> T:
         shape = (*self.scores_shape[:-1], v.shape[-1])
@@ -148,14 +149,13 @@ class Attention(Convolution):
         """
         require_tensors("scaled_dot_product_attention", key=key, value=value)
         if not 0 <= dropout_p <= 1:
-            raise ValueError(
+            raise ArgumentError(
                 f"scaled_dot_product_attention: dropout_p {dropout_p} is not in [0, 1]"
             )
         mask_shape = None if attn_mask is None else attn_mask.shape
         scores = _scores_shape(self.shape, key.shape, value.shape, mask_shape, enable_gqa)
         shape = (*scores[:-1], value.shape[-1])
-        dtype = result_type([self, key, value], None)
-        work = accumulator(dtype := dtype if dtype.is_float else dtypes.float32)
+        work = accumulator(dtype := float_type(result_type([self, key, value], None)))
         inputs = [x.cast(work) for x in (self, key, value)]
         if attn_mask is not None:
             mask = attn_mask if attn_mask.dtype is dtypes.bool else attn_mask.cast(work)
@@ -168,7 +168,7 @@ class Attention(Convolution):
             scale = 1 / math.sqrt(upper(self.shape[-1]) or 1)
         call = _Attention(scores, scale, is_causal)
         if dropout_p and current().training:
-            weights, total = call.weights(*inputs[:2], None if attn_mask is None else inputs[3])
+            weights, total = call.weights(inputs[0], inputs[1], *inputs[3:])
             result = call.mix(weights.dropout(dropout_p), total, inputs[2])
         else:
             result = inputs[0]._composite(call.forward, call.backward, *inputs[1:])

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import TypeAlias, TypeVar
 
-from uopc.dtype import DType, DTypeLike, dtypes, promote, to_dtype
+from uopc.dtype import DType, DTypeLike, promote, to_dtype
 from uopc.ir import graph
 from uopc.ir.ops import Ops
 from uopc.ir.uop import Dim, Shape, UOp, const
 from uopc.tensor.basic import Basic
+from uopc.tensor.cast import working_type
+from uopc.tensor.reduce import sum_type
 
 T = TypeVar("T", bound=Basic)
 Labels: TypeAlias = tuple[Hashable, ...]
@@ -20,11 +22,7 @@ QUERY, KEY = "query", "key"
 
 def accumulator(dtype: DType) -> DType:
     """The type in which sums of products of `dtype` are formed."""
-    if dtype.itemsize >= 4:
-        return dtype
-    if dtype.is_float:
-        return dtypes.float32
-    return dtypes.uint32 if dtype.kind == "unsigned" else dtypes.int32
+    return sum_type(working_type(dtype))
 
 
 def result_type(operands: Sequence[Basic], asked: DTypeLike | None, widen: bool = False) -> DType:
@@ -34,7 +32,7 @@ def result_type(operands: Sequence[Basic], asked: DTypeLike | None, widen: bool 
     dtype = operands[0].dtype
     for operand in operands[1:]:
         dtype = promote(dtype, operand.dtype)
-    return accumulator(dtype) if widen and not dtype.is_float else dtype
+    return sum_type(dtype) if widen else dtype
 
 
 def _aligned(x: UOp, labels: Labels, order: Sequence[Hashable], shape: Shape) -> UOp:

@@ -49,7 +49,11 @@ class Create(Order):
 
     @classmethod
     def _created(
-        cls, value: UOp, device: str | None, requires_grad: bool | None, resident: bool = False
+        cls,
+        value: UOp,
+        device: str | None = None,
+        requires_grad: bool | None = None,
+        resident: bool = False,
     ) -> Self:
         device_of(device)
         tensor = cls._leaf(value, resident)

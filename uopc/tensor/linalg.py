@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
-from uopc.dtype import dtypes
-from uopc.errors import ShapeError
+from uopc.errors import ArgumentError, ShapeError
 from uopc.ir import graph
 from uopc.tensor.arguments import fixed
 from uopc.tensor.attention import Attention
 from uopc.tensor.autograd import recording
+from uopc.tensor.cast import float_type
 from uopc.tensor.contraction import T
 
 
@@ -36,7 +36,7 @@ def _rotate_pairs(vectors: T, length: int) -> T:
     a, b = top[..., :length], bottom[..., :length]
     inner = (a * b).sum(-1, keepdim=True)
     gap = ((b * b).sum(-1, keepdim=True) - (a * a).sum(-1, keepdim=True)) / (2 * inner)
-    tangent = (inner == 0).where(0, (1 / (gap.abs() + (1 + gap * gap).sqrt())).copysign(gap))
+    tangent = inner.eq(0).where(0, (1 / (gap.abs() + (1 + gap * gap).sqrt())).copysign(gap))
     cosine = (1 + tangent * tangent).rsqrt()
     top, bottom = cosine * (top - tangent * bottom), cosine * (bottom + tangent * top)
     if top.shape[-2] == 1:
@@ -52,7 +52,7 @@ class Factorisations(Attention):
     def qr(self) -> tuple[Self, Self]:
         """A square orthogonal Q and an upper triangular R whose product is this matrix."""
         rows, columns = _matrix_sizes("qr", self)
-        dtype = self.dtype if self.dtype.is_float else dtypes.float32
+        dtype = float_type(self.dtype)
         r = self.double()
         both = r.cat(_identities(r, rows), dim=-1).contiguous()  # The reflections turn I into Q.T.
         places = self.arange(rows).unsqueeze(-1)
@@ -60,9 +60,9 @@ class Factorisations(Attention):
             column = both[..., step : step + 1]
             pivot, below = column[..., step : step + 1, :], (places > step).where(column, 0)
             tail = below.square().sum(-2, keepdim=True)
-            idle = tail == 0
+            idle = tail.eq(0)
             head = pivot + idle.where(1, pivot.square() + tail).sqrt().copysign(pivot)
-            normal = (places == step).where(head, below)
+            normal = places.eq(step).where(head, below)
             weight = idle.where(0, 2 / (head.square() + tail))
             both = (both - weight * normal * (normal.transpose(-1, -2) @ both)).contiguous()
         q, r = both[..., columns:].transpose(-1, -2), both[..., :columns].triu()
@@ -74,7 +74,7 @@ class Factorisations(Attention):
         if rows < columns:
             v, values, u = self.transpose(-1, -2).svd(full_matrices)
             return u.transpose(-1, -2), values, v.transpose(-1, -2)
-        dtype = self.dtype if self.dtype.is_float else dtypes.float32
+        dtype = float_type(self.dtype)
         with recording(False):
             x = self.double()
             v = x._right_singular_vectors(rows, columns)
@@ -104,7 +104,7 @@ class Factorisations(Attention):
         """Drives the singular values towards 1, by an odd polynomial with coefficients `params`."""
         rows, columns = _matrix_sizes("newton_schulz", self)
         if not params:
-            raise ValueError("newton_schulz: expected at least one coefficient")
+            raise ArgumentError("newton_schulz: expected at least one coefficient")
         x = self.transpose(-1, -2) if rows > columns else self  # The smaller Gram matrix.
         x = x / (x.square().sum((-2, -1), keepdim=True).sqrt() + eps)
         for _ in range(steps):

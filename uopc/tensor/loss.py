@@ -5,24 +5,21 @@ from __future__ import annotations
 from typing import Self
 
 from uopc.dtype import dtypes
-from uopc.errors import DTypeError, ShapeError
+from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.ir import graph
 from uopc.ir.uop import upper
-from uopc.tensor.contraction import T, accumulator, joint_shape, require_tensors
-from uopc.tensor.network import Network, float_type
+from uopc.tensor.cast import float_type
+from uopc.tensor.contraction import T, joint_shape, require_tensors
+from uopc.tensor.network import Network
 
 _LOWEST_LOG = -100.0  # As in PyTorch, so that a certain and wrong answer has a finite loss.
-
-
-def _widened(x: T) -> T:
-    return x.cast(accumulator(float_type(x)))
 
 
 def _reduced(op: str, losses: T, reduction: str, counts: T | None = None) -> T:
     if reduction == "mean":
         return losses.mean() if counts is None else losses.sum() / counts.sum()
     if reduction not in ("sum", "none"):
-        raise ValueError(f"{op}: reduction is 'mean', 'sum' or 'none', got {reduction!r}")
+        raise ArgumentError(f"{op}: reduction is 'mean', 'sum' or 'none', got {reduction!r}")
     return losses.sum() if reduction == "sum" else losses
 
 
@@ -52,7 +49,7 @@ def _labels(op: str, x: T, given: T, axis: int, ignored: int | None) -> tuple[T,
         )
     wide = dtypes.int32 if given.dtype.max <= dtypes.int32.max else dtypes.int64
     labels = given.cast(wide)._reshape((*before, 1, *after))
-    counted = labels.ones_like(dtype=dtypes.bool) if ignored is None else labels != ignored
+    counted = labels.ones_like(dtype=dtypes.bool) if ignored is None else labels.ne(ignored)
     labels = counted.where(labels, 0)
     failed = (labels < 0) | (labels >= x.shape[axis])
     message = f"{op}: a label is out of range for {x.shape[axis]} classes"
@@ -93,7 +90,7 @@ def _surprise(x: T, labels: T, axis: int) -> T:
 
 def _check_smoothing(op: str, smoothing: float) -> None:
     if not 0 <= smoothing <= 1:
-        raise ValueError(f"{op}: label_smoothing must be from 0 to 1, got {smoothing}")
+        raise ArgumentError(f"{op}: label_smoothing must be from 0 to 1, got {smoothing}")
 
 
 def _label_loss(
@@ -107,7 +104,7 @@ def _label_loss(
     smoothing: float | None = None,
 ) -> T:
     """The scores are logits, or log-probabilities if `smoothing` is None."""
-    x = _widened(scores)
+    x = scores._floated()
     if x.shape[axis] == 0:
         raise ShapeError(f"{op}: the scores of shape {x.shape} have no classes")
     labels, counted = _labels(op, x, given, axis, ignored)
@@ -122,7 +119,7 @@ def _label_loss(
         logs = x.log_softmax(axis) if weight is None else x.log_softmax(axis) * weight
         losses = (1 - smoothing) * losses - smoothing * logs.mean(axis, keepdim=True)
     losses = counted.where(losses, 0)._reshape(given.shape)
-    return _reduced(op, losses, reduction, counts).cast(float_type(scores))
+    return _reduced(op, losses, reduction, counts).cast(float_type(scores.dtype))
 
 
 def _targets(op: str, x: T, given: T) -> T:
@@ -154,14 +151,14 @@ class Loss(Network):
         if Y.shape != self.shape:
             return _label_loss(op, self, Y, axis, ignore_index, reduction, weight, label_smoothing)
         _check_smoothing(op, label_smoothing)
-        x = _widened(self)
+        x = self._floated()
         shares = Y.cast(x.dtype)
         if label_smoothing:
             shares = shares * (1 - label_smoothing) + label_smoothing / upper(x.shape[axis])
         if weight is not None:
             shares = shares * _along(op, weight, x, axis)
         losses = -(x.log_softmax(axis) * shares).sum(axis)
-        return _reduced(op, losses, reduction).cast(float_type(self))
+        return _reduced(op, losses, reduction).cast(float_type(self.dtype))
 
     def sparse_categorical_crossentropy(
         self,
@@ -201,16 +198,16 @@ class Loss(Network):
             yes, no = logs(p)
             return [grad * (p - y) / (p * (1 - p)).maximum(1e-12), grad * (no - yes)]
 
-        op, x = "binary_crossentropy", _widened(self)
+        op, x = "binary_crossentropy", self._floated()
         losses = x._composite(forward, rule, _targets(op, x, Y))
-        return _reduced(op, losses, reduction).cast(float_type(self))
+        return _reduced(op, losses, reduction).cast(float_type(self.dtype))
 
     def binary_crossentropy_logits(
         self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None
     ) -> Self:
         """`binary_crossentropy` of the sigmoid of these logits. `pos_weight` scales the 1s."""
-        op, x = "binary_crossentropy_logits", _widened(self)
+        op, x = "binary_crossentropy_logits", self._floated()
         y = _targets(op, x, Y)
         yes = y if pos_weight is None else y * pos_weight
         losses = (y - 1) * (-x).logsigmoid() - yes * x.logsigmoid()
-        return _reduced(op, losses, reduction).cast(float_type(self))
+        return _reduced(op, losses, reduction).cast(float_type(self.dtype))

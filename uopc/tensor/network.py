@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, overload
 
 from uopc.dtype import DType, dtypes
-from uopc.errors import ShapeError
+from uopc.errors import ArgumentError, ShapeError
 from uopc.ir import graph
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp, const
 from uopc.tensor.arguments import axes_of, either_spelling, fixed
+from uopc.tensor.cast import float_type
 from uopc.tensor.contraction import T, accumulator, require_tensors
 from uopc.tensor.linalg import Factorisations
 from uopc.tensor.sweep import (
@@ -26,10 +27,6 @@ from uopc.tensor.sweep import (
 )
 
 _LINEAR_MODES = ("linear", "bilinear", "trilinear")
-
-
-def float_type(x: T) -> DType:
-    return x.dtype if x.dtype.is_float else dtypes.float32
 
 
 def _window_sizes(kernel_size: Sizes) -> Sequence[int]:
@@ -106,7 +103,7 @@ class Network(Factorisations):
         taps = _window_sizes(kernel_size)
         stride = taps if stride is None else stride
         sweeps = sweeps_over("avg_pool2d", self.shape, taps, stride, dilation, padding, ceil_mode)
-        dtype, count = float_type(self), len(sweeps)
+        dtype, count = float_type(self.dtype), len(sweeps)
         total = _windows(self.cast(accumulator(dtype)), sweeps).sum(tuple(range(-count, 0)))
         divisor: Self | int = 1
         for axis, sides in enumerate(paddings("avg_pool2d", padding, count), -count):
@@ -211,17 +208,17 @@ class Network(Factorisations):
     ) -> Self:
         """Resamples the last `len(size)` axes. `mode` is linear, nearest or nearest-exact."""
         if mode not in (*_LINEAR_MODES, "nearest", "nearest-exact"):
-            raise ValueError(
+            raise ArgumentError(
                 f"interpolate: expected linear, nearest or nearest-exact, got {mode!r}"
             )
         if align_corners and mode not in _LINEAR_MODES:
-            raise ValueError(f"interpolate: align_corners is for the linear mode, not {mode!r}")
+            raise ArgumentError(f"interpolate: align_corners is for the linear mode, not {mode!r}")
         if not isinstance(size, Sequence) or not 0 < len(size) <= self.ndim:
             raise ShapeError(f"interpolate: expected sizes for last axes of {self.shape}: {size}")
         olds = fixed("interpolate", self.shape[-len(size) :])
         if min(*size, *olds) < 1:
             raise ShapeError(f"interpolate: cannot resample {self.shape} to {tuple(size)}")
-        work = accumulator(float_type(self))
+        work = accumulator(float_type(self.dtype))
         x = self.cast(work) if mode in _LINEAR_MODES else self
         for axis in range(-1, -len(size) - 1, -1):
             x = x._resample(axis, olds[axis], size[axis], mode, align_corners, work)
@@ -247,7 +244,7 @@ class Network(Factorisations):
     @either_spelling
     def layernorm(self, axis: Sizes = -1, eps: float = 1e-5) -> Self:
         """Shifts and scales to mean 0 and variance 1 over `axis`."""
-        axes, dtype = axes_of("layernorm", axis, self.shape), float_type(self)
+        axes, dtype = axes_of("layernorm", axis, self.shape), float_type(self.dtype)
         return standardized(self.cast(accumulator(dtype)), axes, eps).cast(dtype)
 
     @either_spelling

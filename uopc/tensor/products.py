@@ -49,14 +49,11 @@ class Products(Random):
         require_tensors("matmul", other=x)
         return x.dot(self, dtype) if reverse else self.dot(x, dtype)
 
-    def _as_matrix(self, other: Any) -> Self:
-        return other if isinstance(other, Products) else type(self)(other)  # type: ignore[return-value]
-
     def __matmul__(self, other: Any) -> Self:
-        return self.dot(self._as_matrix(other))
+        return self.dot(self._tensor("matmul", other))
 
     def __rmatmul__(self, other: Any) -> Self:
-        return self._as_matrix(other).dot(self)
+        return self._tensor("matmul", other).dot(self)
 
     def __imatmul__(self, other: Any) -> Self:
         result = self @ other

@@ -10,13 +10,13 @@ import numpy as np
 
 from uopc.dtype import DType, DTypeLike, dtypes, to_dtype
 from uopc.engine.state import LOCK
-from uopc.errors import DTypeError, ShapeError
+from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.ir import graph
 from uopc.ir.ops import Ops
 from uopc.ir.symbolic import product
 from uopc.ir.uop import Dim, Shape, UOp, upper
 from uopc.settings import current
-from uopc.tensor.arguments import device_of, shape_of
+from uopc.tensor.arguments import shape_of
 from uopc.tensor.basic import Basic
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -90,16 +90,6 @@ class Random(Basic):
                 state._write(word)
 
     @classmethod
-    def _made(
-        cls, value: UOp, device: str | None = None, requires_grad: bool | None = None
-    ) -> Self:
-        device_of(device)
-        tensor = cls._leaf(value)
-        if requires_grad is not None:
-            tensor.requires_grad = requires_grad
-        return tensor
-
-    @classmethod
     def _draw_words(cls, shape: Shape) -> tuple[UOp, UOp]:
         """Two fresh uint32 words for each element."""
         count = product(shape)
@@ -132,7 +122,7 @@ class Random(Basic):
     ) -> Self:
         """Uniform on [0, 1). `contiguous` changes nothing: the compiler decides what to store."""
         chosen = _float_type("rand", dtype)
-        return cls._made(
+        return cls._created(
             cls._draw_fractions(shape_of("rand", shape), chosen).cast(chosen), **options
         )
 
@@ -144,7 +134,9 @@ class Random(Basic):
     def randn(cls, *shape: Any, dtype: DTypeLike | None = None, **options: Any) -> Self:
         """Normal, with mean 0 and standard deviation 1."""
         chosen = to_dtype(dtype or dtypes.float32)
-        return cls._made(cls._draw_normal(shape_of("randn", shape), chosen).cast(chosen), **options)
+        return cls._created(
+            cls._draw_normal(shape_of("randn", shape), chosen).cast(chosen), **options
+        )
 
     def randn_like(self, dtype: DTypeLike | None = None, **options: Any) -> Self:
         """`randn` with this tensor's shape and type."""
@@ -164,11 +156,13 @@ class Random(Basic):
         if not chosen.is_int:
             raise DTypeError(f"randint: expected an integer dtype, got {chosen}")
         if not chosen.min <= low < high <= chosen.max + 1:
-            raise ValueError(f"randint: expected low < high within {chosen}, got {low} and {high}")
+            raise ArgumentError(
+                f"randint: expected low < high within {chosen}, got {low} and {high}"
+            )
         words = _joined(*cls._draw_words(shape_of("randint", shape)))
         if high - low < 2**64:
             words = words % graph.scalar(high - low, dtypes.uint64)
-        return cls._made((words + graph.scalar(low, dtypes.uint64)).cast(chosen), **options)
+        return cls._created((words + graph.scalar(low, dtypes.uint64)).cast(chosen), **options)
 
     @classmethod
     def randperm(
@@ -177,7 +171,7 @@ class Random(Basic):
         """The numbers 0 to `n - 1` in a random order."""
         keys = _joined(*cls._draw_words(shape_of("randperm", (n,)))).bitcast(dtypes.int64)
         order = cls._wrap(graph.contiguous(keys)).argsort().cast(dtype)
-        return cls._made(order.uop, device=device, **options)
+        return cls._created(order.uop, device, **options)
 
     @classmethod
     def normal(
@@ -190,10 +184,10 @@ class Random(Basic):
     ) -> Self:
         """Normal, with the given mean and standard deviation."""
         if not std >= 0:
-            raise ValueError(f"normal: std must be 0 or more, got {std}")
+            raise ArgumentError(f"normal: std must be 0 or more, got {std}")
         chosen = to_dtype(dtype or dtypes.float32)
         values = cls._wrap(cls._draw_normal(shape_of("normal", shape), chosen))
-        return cls._made((values * std + mean).uop.cast(chosen), **options)
+        return cls._created((values * std + mean).uop.cast(chosen), **options)
 
     @classmethod
     def uniform(
@@ -206,12 +200,12 @@ class Random(Basic):
     ) -> Self:
         """Uniform from `low` to `high`."""
         if not low <= high:
-            raise ValueError(f"uniform: expected low <= high, got {low} and {high}")
+            raise ArgumentError(f"uniform: expected low <= high, got {low} and {high}")
         chosen = to_dtype(dtype or dtypes.float32)
         grid = chosen if chosen.is_float else dtypes.float32
         values = cls._wrap(cls._draw_fractions(shape_of("uniform", shape), grid))
         values = values * (high - low) + low
-        return cls._made(
+        return cls._created(
             (values if chosen.is_float else values.floor()).uop.cast(chosen), **options
         )
 
@@ -280,7 +274,7 @@ class Random(Basic):
     def dropout(self, p: float = 0.5) -> Self:
         """While training, zeroes each element with probability `p` and scales up the rest."""
         if not 0 <= p <= 1:
-            raise ValueError(f"dropout: p must be from 0 to 1, got {p}")
+            raise ArgumentError(f"dropout: p must be from 0 to 1, got {p}")
         if p == 0 or not current().training:
             return self
         if p == 1:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 
 from uopc.dtype import dtypes, promote
+from uopc.errors import ArgumentError
 from uopc.nn.optim.optimizers import unique
 from uopc.tensor import Tensor, no_grad
 
@@ -23,7 +24,7 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales the gradients so that their joint norm is `max_norm` at most. Returns the old norm."""
     if not (max_norm >= 0 and norm_type > 0):
-        raise ValueError(
+        raise ArgumentError(
             f"clip_grad_norm_: expected max_norm >= 0 and norm_type > 0, "
             f"got {max_norm} and {norm_type}"
         )
@@ -45,7 +46,7 @@ def clip_grad_norm_(
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
     """Clamps every element of the gradients to ±`clip_value`."""
     if not clip_value >= 0:
-        raise ValueError(f"clip_grad_value_: clip_value must be 0 or more, got {clip_value}")
+        raise ArgumentError(f"clip_grad_value_: clip_value must be 0 or more, got {clip_value}")
     with no_grad():
         for grad in _gradients(parameters):
             grad.assign(grad.clamp(-clip_value, clip_value))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from uopc.dtype import DType, dtypes, promote, storage_type
-from uopc.errors import GradientError, ShapeError
+from uopc.errors import ArgumentError, GradientError, ShapeError
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.arguments import fixed
 
@@ -41,7 +41,7 @@ def _norm(x: Tensor) -> Tensor:
 def _require(name: str, limit: float = math.inf, **values: float) -> None:
     for argument, value in values.items():
         if not 0 <= value < limit:
-            raise ValueError(f"{name}: {argument} must be in [0, {limit}), got {value}")
+            raise ArgumentError(f"{name}: {argument} must be in [0, {limit}), got {value}")
 
 
 class Optimizer:
@@ -61,7 +61,9 @@ class Optimizer:
                 raise TypeError(f"{name}: expected tensors, got {type(tensor).__name__}")
         self.params = [p for p in given if p.is_param and p.requires_grad is not False]
         if not self.params:
-            raise ValueError(f"{name}: there is no parameter to train among {len(given)} tensors")
+            raise ArgumentError(
+                f"{name}: there is no parameter to train among {len(given)} tensors"
+            )
         if any(p.requires_grad and not p._is_leaf for p in self.params):
             raise GradientError(f"{name}: a parameter is computed from others: detach() it first")
         for param in self.params:
@@ -113,7 +115,7 @@ class OptimizerGroup(Optimizer):
 
     def __init__(self, *optimizers: Optimizer) -> None:
         if not optimizers:
-            raise ValueError("OptimizerGroup: expected at least one optimiser")
+            raise ArgumentError("OptimizerGroup: expected at least one optimiser")
         self.optimizers = optimizers
         self.params = unique(param for optimizer in optimizers for param in optimizer.params)
 
@@ -156,7 +158,7 @@ class LARS(Optimizer):
     ) -> None:
         _require(type(self).__name__, momentum=momentum, weight_decay=weight_decay, tcoef=tcoef)
         if ns_steps and not ns_coefficients:
-            raise ValueError(f"{type(self).__name__}: ns_steps needs ns_coefficients")
+            raise ArgumentError(f"{type(self).__name__}: ns_steps needs ns_coefficients")
         super().__init__(params, lr)
         self.momentum, self.wd, self.tcoef = momentum, weight_decay, tcoef
         self.ns_steps, self.ns_coefficients = ns_steps, ns_coefficients

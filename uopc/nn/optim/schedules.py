@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from uopc.dtype import dtypes
+from uopc.errors import ArgumentError
 from uopc.nn.optim.optimizers import Optimizer, OptimizerGroup, lasting
 from uopc.tensor import Tensor, no_grad
 
@@ -21,7 +22,7 @@ def _rates(optimizer: Optimizer) -> list[Tensor]:
 def _require_positive(name: str, **counts: float) -> None:
     for argument, count in counts.items():
         if not count > 0:
-            raise ValueError(f"{name}: {argument} must be more than 0, got {count}")
+            raise ArgumentError(f"{name}: {argument} must be more than 0, got {count}")
 
 
 def _cosine(start: Tensor | float, end: Tensor | float, progress: Tensor) -> Tensor:
@@ -93,7 +94,7 @@ class CosineAnnealingLR(_Schedule):
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, warmup_steps: int = 0
     ) -> None:
         if not 0 <= warmup_steps < T_max:
-            raise ValueError(
+            raise ArgumentError(
                 f"CosineAnnealingLR: expected 0 <= warmup_steps < T_max, "
                 f"got {warmup_steps} and {T_max}"
             )
@@ -119,7 +120,7 @@ class OneCycleLR(_Schedule):
     ) -> None:
         _require_positive("OneCycleLR", total_steps=total_steps, div_factor=div_factor)
         if not 0 <= pct_start < 1:
-            raise ValueError(f"OneCycleLR: pct_start must be in [0, 1), got {pct_start}")
+            raise ArgumentError(f"OneCycleLR: pct_start must be in [0, 1), got {pct_start}")
         first, peak = max_lr / div_factor, pct_start * total_steps - 1
 
         def rate(_: Tensor, steps: Tensor) -> Tensor:
