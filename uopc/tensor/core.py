@@ -224,7 +224,7 @@ class Core:
 
     def realize(self, *others: Core) -> Self:
         """Computes this tensor and `others` now, together. Results do not depend on it."""
-        tensors = [tensor._local() for tensor in [self, *others]]
+        tensors = [self._local(), *[other._local() for other in others]]
         if mode.trace is None:
             realize([tensor._storage for tensor in tensors])
         for tensor in tensors:

@@ -203,7 +203,7 @@ class Reduce(Arrange):
 
     def _norm(self, p: float, axes: Sequence[int]) -> Self:
         if p == 0:
-            return (self != 0)._cast(self.dtype)._reduce(Ops.ADD, axes)
+            return self.ne(0)._cast(self.dtype)._reduce(Ops.ADD, axes)
         if p == 2:
             return self.square()._reduce(Ops.ADD, axes)._root()
         if math.isinf(p):
@@ -212,5 +212,5 @@ class Reduce(Arrange):
 
     def _power_off_zero(self, exponent: float) -> Self:
         """A power whose gradient at 0 is 0, not infinite."""
-        is_zero = self == 0
+        is_zero = self.eq(0)
         return is_zero.where(0 if exponent > 0 else math.inf, is_zero.where(1, self) ** exponent)

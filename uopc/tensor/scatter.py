@@ -136,7 +136,7 @@ class Scatter(Index):
 
         With `size`, the result is cut or filled to that length instead, which works under `jit`.
         """
-        flags, dtype = self != 0, position_type(self.numel())
+        flags, dtype = self.ne(0), position_type(self.numel())
         if size is None:
             return self._tensor("nonzero", np.argwhere(flags.numpy()).astype(dtype.name))
         if not self.shape:

@@ -147,8 +147,8 @@ class Unary(Operators):
         if not self.dtype.is_float or not (detect_positive or detect_negative):
             return self._cast(dtypes.bool) & False
         if detect_positive and detect_negative:
-            return self.abs() == math.inf
-        return self == (math.inf if detect_positive else -math.inf)
+            return self.abs().eq(math.inf)
+        return self.eq(math.inf if detect_positive else -math.inf)
 
     def isfinite(self) -> Self:
         """Where the value is neither infinite nor NaN."""

@@ -1,0 +1,157 @@
+"""The harness that compares operations with PyTorch. Each rows_*.py file fills the table.
+
+    row("add", lambda a, b: a + b, (3, 4), (4,), dtypes=NUMBERS)
+    row("cummax", lambda x: x.cummax(0), values([1, 3, 3]))
+    row("cat", lambda a, b: a.cat(b), (2,), (3,), theirs=lambda a, b: torch.cat([a, b]))
+
+An input is a shape (random values), `between(...)`, `values(...)`, or an array, which keeps its type.
+"""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+from uopc import Tensor
+
+NAN, INF = math.nan, math.inf
+SINGLE, DOUBLE, HALVES = ("float32",), ("float64",), ("float16", "bfloat16")
+WIDE = SINGLE + DOUBLE
+FLOATS = WIDE + HALVES
+INTS = ("int32", "int64", "int8", "uint8", "int16")
+NUMBERS = FLOATS + INTS
+ALL = (*NUMBERS, "bool")
+TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-11}
+
+ROWS = []
+REFUSALS = []
+COVERED = set()
+
+
+class Row(NamedTuple):
+    name: str
+    ours: Callable
+    theirs: Callable
+    inputs: tuple
+    dtype: str
+    order: int
+    tolerance: float | None
+
+
+def row(names, ours, *inputs, theirs=None, dtypes=SINGLE, order=1, tolerance=None):
+    """Compares `ours` with `theirs` (by default the same function), and gradients up to `order`.
+
+    `names` are the methods that it covers, with spaces between. Results may be sequences.
+    """
+    COVERED.update(names.split())
+    for dtype in dtypes:
+        ROWS.append(Row(names.split()[0], ours, theirs or ours, inputs, dtype, order, tolerance))
+
+
+def refusal(name, ours, *inputs, theirs=None, dtype="float32"):
+    """Both libraries raise, and `except` for PyTorch's built-in type catches ours too."""
+    REFUSALS.append(Row(name, ours, theirs or ours, inputs, dtype, 0, None))
+
+
+def elsewhere(names, file):
+    """For methods that have no counterpart to compare with: the file of tests/ that tests them."""
+    text = (Path(__file__).parent.parent / file).read_text()
+    COVERED.update(name for name in names.split() if f".{name}" in text)
+
+
+def between(low, high, *shape):
+    """Random values in a range."""
+    return lambda rng, dtype: rng.uniform(low, high, shape)
+
+
+def values(items):
+    """These values, in the row's type."""
+    return lambda rng, dtype: np.array(items)
+
+
+def _random(shape, rng, dtype):
+    if dtype in FLOATS:
+        return rng.standard_normal(shape)
+    return rng.integers(
+        0 if dtype in ("uint8", "bool") else -9, 2 if dtype == "bool" else 10, shape
+    )
+
+
+def _made(case, rng):
+    """The inputs for uopc and for PyTorch."""
+    ours, theirs = [], []
+    for spec in case.inputs:
+        if isinstance(spec, np.ndarray):
+            peer = torch.tensor(spec)
+        else:
+            array = spec(rng, case.dtype) if callable(spec) else _random(spec, rng, case.dtype)
+            peer = torch.tensor(array).to(getattr(torch, case.dtype))
+        marked = case.order > 0 and peer.is_floating_point()
+        ours.append(Tensor(peer, requires_grad=marked or None))
+        theirs.append(peer.requires_grad_(marked))
+    return ours, theirs
+
+
+def _listed(result):
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _assert_same(what, ours, theirs, tolerance):
+    assert len(ours) == len(theirs), what
+    ours[0].realize(*ours[1:])
+    for place, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
+        label, name = f"{what} {place}", str(expected.dtype).removeprefix("torch.")
+        assert got.shape == tuple(expected.shape), label
+        if name == "int64":  # PyTorch's indices and integer sums; here they may be narrower.
+            assert got.dtype.is_int, label
+        else:
+            assert got.dtype.name == name, label
+        if expected.is_floating_point():
+            limit, wanted = tolerance or TOLERANCES[name], expected.detach().double().numpy()
+            np.testing.assert_allclose(got.numpy(), wanted, limit, limit, err_msg=label)
+        else:
+            np.testing.assert_array_equal(got.numpy(), expected.numpy(), err_msg=label)
+
+
+def _gradients(results, peers, inputs, peer_inputs, rng):
+    """Of a randomly weighted sum of the results, in both libraries. Empty if there are none."""
+    total = peer_total = None
+    for result, peer in zip(results, peers, strict=True):
+        if peer.requires_grad:
+            weight = torch.tensor(rng.uniform(0.5, 1.5, tuple(peer.shape))).to(peer.dtype)
+            part, peer_part = (result * Tensor(weight)).sum(), (peer * weight).sum()
+            total = part if total is None else total + part
+            peer_total = peer_part if peer_total is None else peer_total + peer_part
+    if total is None:
+        return [], []
+    expected = torch.autograd.grad(
+        peer_total, peer_inputs, create_graph=True, materialize_grads=True
+    )
+    return total.gradient(*inputs), list(expected)
+
+
+def compare(case):
+    rng = np.random.default_rng(0)
+    inputs, peer_inputs = _made(case, rng)
+    ours, theirs = _listed(case.ours(*inputs)), _listed(case.theirs(*peer_inputs))
+    _assert_same("result", ours, theirs, case.tolerance)
+    inputs = [x for x in inputs if x.requires_grad]
+    peer_inputs = [x for x in peer_inputs if x.requires_grad]
+    for order in range(1, case.order + 1):
+        ours, theirs = _gradients(ours, theirs, inputs, peer_inputs, rng)
+        if not ours:
+            break
+        _assert_same(f"gradient of order {order}, input", ours, theirs, case.tolerance)
+
+
+def compare_refusal(case):
+    inputs, peer_inputs = _made(case, np.random.default_rng(0))
+    kinds = (IndexError, TypeError, ValueError, RuntimeError)
+    with pytest.raises(kinds) as raised:
+        case.theirs(*peer_inputs)
+    with pytest.raises(next(kind for kind in kinds if isinstance(raised.value, kind))):
+        _listed(case.ours(*inputs))[0].numpy()

@@ -1,0 +1,31 @@
+"""Runs the rows of every rows_*.py file."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import table
+
+from uopc import Tensor
+
+for path in sorted(Path(__file__).parent.glob("rows_*.py")):
+    importlib.import_module(path.stem)
+
+
+def label(case):
+    return f"{case.name}-{case.dtype}-"
+
+
+@pytest.mark.parametrize("case", table.ROWS, ids=label)
+def test_matches_torch(case):
+    table.compare(case)
+
+
+@pytest.mark.parametrize("case", table.REFUSALS, ids=label)
+def test_refuses_as_torch_does(case):
+    table.compare_refusal(case)
+
+
+def test_every_public_method_has_a_row():
+    public = {name for name in dir(Tensor) if not name.startswith("_")}
+    assert sorted(public - table.COVERED) == []
