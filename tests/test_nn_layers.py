@@ -158,6 +158,7 @@ def test_custom_gradient_replaces_the_rule():
     [(lambda grad, *_: grad.sum(), ShapeError), (lambda grad, *_: (grad, grad), GradientError)],
 )
 def test_a_custom_rule_is_checked(rule, error):
-    y = custom_gradient(rule)(lambda x: x * 2)(Tensor([1.0, 2.0], requires_grad=True))
+    x = Tensor([1.0, 2.0], requires_grad=True)
+    y = custom_gradient(rule)(lambda x: x * 2)(x)
     with pytest.raises(error, match="the rule gave"):
         y.sum().backward()

@@ -131,3 +131,9 @@ def test_dropout_uses_one_mask_forward_and_backward():
 def test_bad_arguments(call, error):
     with pytest.raises(error):
         call()
+
+
+def test_like_forms_take_the_shape_and_type():
+    x = Tensor.zeros(2, 3, dtype=dtypes.half)
+    for drawn in x.rand_like(), x.randn_like(requires_grad=True):
+        assert (drawn.shape, drawn.dtype) == (x.shape, x.dtype)
