@@ -102,7 +102,7 @@ for name, arguments in [
     ("hardtanh", (-0.5, 2)),
     ("softplus", (3,)),
 ]:
-    theirs = lambda x, f=getattr(F, name), arguments=arguments: f(x, *arguments)  # noqa: B009, E731
+    theirs = lambda x, name=name, rest=arguments: getattr(F, name)(x, *rest)  # noqa: E731
     row(name, methodcaller(name, *arguments), (3, 7), theirs=theirs)
 
 for name in "float", "half", "bfloat16", "double", "int", "long", "short", "bool":

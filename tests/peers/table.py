@@ -4,7 +4,7 @@
     row("cummax", lambda x: x.cummax(0), values([1, 3, 3]))
     row("cat", lambda a, b: a.cat(b), (2,), (3,), theirs=lambda a, b: torch.cat([a, b]))
 
-An input is a shape (random values), `between(...)`, `values(...)`, or an array, which keeps its type.
+An input is a shape (for random values), `between(...)`, `values(...)`, or an array of its own type.
 """
 
 import math
