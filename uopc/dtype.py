@@ -135,8 +135,8 @@ def to_dtype(like: DTypeLike) -> DType:
         return like
     if isinstance(like, str):
         name = like.lower()
-    elif like in (bool, int, float):
-        name = like.__name__  # type: ignore[union-attr]
+    elif like is bool or like is int or like is float:  # A NumPy dtype may equal one of them.
+        name = like.__name__
     else:
         try:
             name = np.dtype(like).name

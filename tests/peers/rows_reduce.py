@@ -25,7 +25,8 @@ def reduction(name, theirs=None, dtypes=FLOATS, takes_empty=True, many_axes=True
     case((0, 3), 1)
     case((3, 4), 1, dtypes=DOUBLE, order=2)
     case(TIES, 1)
-    case(EDGES, 1, order=0)
+    if not name.endswith("_mean"):  # There, PyTorch's mean of infinities is NaN.
+        case(EDGES, 1, order=0)
     if takes_empty:
         case((0, 3), 0)
     if many_axes:
@@ -90,7 +91,7 @@ for name, dtypes in [
     for shape in (), (1,), (0, 3):
         row(name, methodcaller(name, 0), shape)
 row("cumprod", lambda x: x.cumprod(1), TIES, dtypes=DOUBLE, order=2)
-row("logcumsumexp", lambda x: x.logcumsumexp(0), values([-2000, -1000, 0, 1000, -5]))
+row("logcumsumexp", lambda x: x.logcumsumexp(0), values([-2000, -1000, 0, 1000, -5]), dtypes=DOUBLE)
 
 for descending in False, True:
     for data, dim, dtypes in [

@@ -111,7 +111,7 @@ def _assert_same(what, ours, theirs, tolerance):
         else:
             assert got.dtype.name == name, label
         if expected.is_floating_point():
-            limit, wanted = tolerance or TOLERANCES[name], expected.detach().double().numpy()
+            limit, wanted = tolerance or TOLERANCES[name], expected.double().numpy(force=True)
             np.testing.assert_allclose(got.numpy(), wanted, limit, limit, err_msg=label)
         else:
             np.testing.assert_array_equal(got.numpy(), expected.numpy(), err_msg=label)

@@ -136,8 +136,8 @@ def resized(shape: Shape, axis: int, *sizes: Dim) -> Shape:
 
 def broadcast(op: str, *shapes: Shape) -> Shape:
     """The shape that all of `shapes` stretch to."""
-    result = shapes[0]
-    for shape in shapes[1:]:
+    result: Shape = ()
+    for shape in shapes:
         if shape == result or not shape:
             continue
         if not result:

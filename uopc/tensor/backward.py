@@ -37,6 +37,12 @@ class Differentiable(Core):
             mode.trace.wrote_grad(this)
         this._grad = grad
 
+    @property
+    def _known_grad(self) -> Self | None:
+        """The gradient to save with a copy of this tensor."""
+        this = self._local()
+        return this.grad if this._is_leaf and this._grad is not _CUT_OFF else None
+
     def _seed(self, op: str, gradient: Self | None) -> Self:
         if not self.dtype.is_float:
             raise DTypeError(f"{op}: only floats have gradients, not {self.dtype}")
@@ -130,7 +136,9 @@ class Differentiable(Core):
             for part in parts[1:]:
                 total = part._apply(UOp.__add__, lambda g, *_: [g, g], total)
             zeros = graph.expand(const(0, target.dtype), target.shape)
-            results.append(self._leaf(zeros) if total is None else total)
+            if total is None or total._node is None:  # As a leaf, its own gradient is zero.
+                total = self._leaf(zeros if total is None else total._read()[0])
+            results.append(total)
         return results
 
 

@@ -64,7 +64,7 @@ class Basic(State):
         return _DLPACK_CPU
 
     def __reduce__(self) -> tuple[Any, ...]:
-        attributes = {**vars(self), "grad": self.grad} if self._is_leaf else dict(vars(self))
+        attributes = {**vars(self), "grad": self._known_grad}
         elements = self.detach()._bits()
         marked = self._requires_grad if self._is_leaf else self.requires_grad
         return _unpickled, (type(self), elements, self.dtype, marked), attributes
@@ -87,8 +87,7 @@ class Basic(State):
                 twin = twin.detach().requires_grad_(this._requires_grad)
         memo[id(self)] = twin
         vars(twin).update(copy.deepcopy(vars(self), memo))
-        if this._is_leaf:
-            twin.grad = copy.deepcopy(self.grad, memo)
+        twin.grad = copy.deepcopy(self._known_grad, memo)
         return twin
 
 

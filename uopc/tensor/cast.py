@@ -94,7 +94,7 @@ class Operands(About):
     def _operands(self, op: str, *values: Any) -> list[Self | Number | UOp]:
         """`_operand` of each value, once it is known that they broadcast."""
         operands = [self._operand(op, value) for value in values]
-        broadcast(op, (), *[x.shape for x in operands if isinstance(x, Core)])
+        broadcast(op, *[x.shape for x in operands if isinstance(x, Core)])
         return operands
 
     def _unified(self, op: str, *values: Any) -> list[Self]:

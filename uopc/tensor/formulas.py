@@ -75,7 +75,7 @@ def cosh(x: UOp) -> UOp:
 def _log_of_a_sum(x: UOp, excess: UOp) -> UOp:
     """`log(1 + excess)`, which is `log(2 * x)` for a huge `x`."""
     is_huge = x > _HUGE
-    return is_huge.where(x, excess).alu(Ops.LOG1P) + is_huge.where(math.log(2), x.const_like(0))
+    return is_huge.where(x - 1, excess).alu(Ops.LOG1P) + is_huge.cast(x.dtype) * math.log(2)
 
 
 def asinh(x: UOp) -> UOp:

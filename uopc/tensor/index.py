@@ -13,6 +13,7 @@ from uopc.ir import symbolic
 from uopc.ir.uop import Shape
 from uopc.tensor import keys
 from uopc.tensor.arguments import broadcast, fixed, resized
+from uopc.tensor.autograd import mode
 from uopc.tensor.cast import Operand
 from uopc.tensor.create import Create
 from uopc.tensor.host import upload
@@ -52,9 +53,11 @@ class Index(Create):
 
     def _is_same_view(self, other: Operand) -> bool:
         """True for the assignment that ends `x[i] += y`, which has nothing left to do."""
-        if not isinstance(other, Index) or other._cut:
+        if not isinstance(other, Index) or other._storage is not self._storage:
             return False
-        return other._parent is self._parent and other._view is self._view
+        if mode.recording and (other._cut or other._parent is not self._parent):
+            return False  # The elements are the same, but their history may not be.
+        return other._base_and_view()[1] is self._base_and_view()[1]
 
     def _with_picked(self, picks: list[keys.Pick], value: Operand) -> Self:
         axis, mask = picks[0]
