@@ -1,0 +1,27 @@
+"""A lazy tensor library and optimising compiler."""
+
+from uopc import nn
+from uopc.device import Device
+from uopc.dtype import DType, dtypes
+from uopc.engine.counters import GlobalCounters
+from uopc.settings import Context
+from uopc.tensor import Tensor, custom_gradient, no_grad
+from uopc.tensor.jit import jit
+from uopc.tensor.variable import Variable
+
+TinyJit = jit
+
+__all__ = [
+    "Context",
+    "DType",
+    "Device",
+    "GlobalCounters",
+    "Tensor",
+    "TinyJit",
+    "Variable",
+    "custom_gradient",
+    "dtypes",
+    "jit",
+    "nn",
+    "no_grad",
+]

@@ -176,6 +176,31 @@ class Kernel:
         inside = sorted(own + read[len(outside) :], key=ranks.__getitem__)
         return (outside[-1] if outside else None), inside
 
+    def spanned_by(self, block: UOp) -> list[UOp]:
+        """The axes of other blocks for all of whose steps this one holds a result at once."""
+        unrolled = sorted(filter(is_unrolled, block.ranges), key=self.ranks.__getitem__)
+        return [rng for rng in self.nest_of(block)[1] if rng in block.ranges] + unrolled
+
+    def lane_of(self, block: UOp) -> UOp | None:
+        """The axis that a block's vectors run along: its own widest, else the widest it reads."""
+        return self._lanes[block]
+
+    @cached_property
+    def _lanes(self) -> dict[UOp, UOp | None]:
+        lanes: dict[UOp, UOp | None] = {}
+        for block in self.blocks:
+            own, read = (
+                [rng for rng in ranges if rng.arg.type is AxisType.UPCAST or rng.arg.lanes]
+                for ranges in (own_ranges(block), block.ranges)
+            )
+            written = block.src[1].src[1] if block.op is Ops.SINK else block.src[-1]
+            merit = {
+                rng: (size_of(rng), block.op is not Ops.FOLD and stride(written, rng) == 1, -self.ranks[rng])
+                for rng in own or read
+            }
+            lanes[block] = max(merit, key=merit.__getitem__, default=None)
+        return lanes
+
     @cached_property
     def rngs(self) -> list[UOp]:
         """The loops in program order, then the unrolled axes."""

@@ -39,6 +39,8 @@ class Core:
         self._storage, self._node, self._trace = storage, node, mode.trace
         self._parent = self._view = self._requires_grad = self._grad = None
         self._cut = False
+        if self._trace is not None:
+            self._trace.made.append(weakref.ref(self))
 
     @classmethod
     def _wrap(cls, value: UOp, node: Node | None = None, resident: bool = False) -> Self:

@@ -1,0 +1,1 @@
+"""Lowers a scheduled kernel to loops over vectors, and renders them. Private."""

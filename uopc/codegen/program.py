@@ -1,0 +1,217 @@
+"""A lowered kernel: loops around instructions on vectors, in static single assignment form."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import auto
+from typing import Any, NamedTuple
+
+from uopc.dtype import DType, Number, convert, dtypes
+from uopc.ir.ops import COMPARISONS, FastEnum, Ops
+
+I64 = dtypes.int64
+
+
+class Low(FastEnum):
+    """What a program has besides the elementwise Ops and CONST."""
+
+    BUFFER = auto()  # arg: its place among the arguments. A pointer has the type it points to.
+    SCALAR = auto()  # arg: likewise.
+    TASK = auto()
+    SCRATCH = auto()  # arg: the offset in bytes.
+    CARRIED = auto()  # A loop's counter, or a value that it carries or gives.
+    ADDRESS = auto()  # (pointer, offset in elements). A vector of offsets gives one of pointers.
+    LOAD = auto()  # (pointer[, mask]): 0 where the mask is false.
+    STORE = auto()  # (pointer, value[, mask]).
+    BROADCAST = auto()
+    EXTRACT = auto()  # arg: the lane.
+    BUILD = auto()  # A vector of the sources.
+    SHUFFLE = auto()  # arg: which lanes of the two sources, taken as one.
+    MULTIPLY_ADD = auto()  # Fused if that is faster.
+
+
+class Region:
+    """The body of the kernel or of a loop."""
+
+    __slots__ = ("depth", "made", "statements")
+
+    def __init__(self, depth: int = 0) -> None:
+        self.depth = depth
+        self.statements: list[Value | Loop] = []
+        self.made: dict[tuple[Any, ...], Value] = {}
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    op: Ops | Low
+    dtype: DType
+    lanes: int
+    src: tuple[Value, ...]
+    arg: Any  # For a CONST: a number, or a tuple with one per lane.
+    region: Region
+
+    @property
+    def number(self) -> Any:
+        """Its value, if that is constant and the same in every lane."""
+        return self.arg if self.op is Ops.CONST and type(self.arg) is not tuple else None
+
+    def per_lane(self) -> tuple[Any, ...]:
+        return self.arg if type(self.arg) is tuple else (self.arg,) * self.lanes
+
+
+class Loop(NamedTuple):
+    counter: Value
+    start: Value
+    stop: Value
+    body: Region
+    initial: Sequence[Value]
+    carried: Sequence[Value]
+    updated: Sequence[Value]
+    results: Sequence[Value]
+
+
+class Program(NamedTuple):
+    name: str
+    body: Region
+    tasks: int
+    scratch_bytes: int
+
+
+_FOLDS: dict[Ops, Callable[[Any, Any], Any]] = {
+    Ops.ADD: operator.add, Ops.SUB: operator.sub, Ops.MUL: operator.mul, Ops.MAX: max, Ops.MIN: min,
+    Ops.AND: operator.and_, Ops.CMPLT: operator.lt, Ops.CMPEQ: operator.eq,
+    Ops.QUOT: lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1),
+}  # fmt: skip
+
+
+class Emitter:
+    """Makes each pure value once, in the outermost region that has its operands."""
+
+    def __init__(self) -> None:
+        self.top = Region()
+
+    def pure(
+        self, op: Ops | Low, dtype: DType, lanes: int, src: tuple[Value, ...] = (), arg: Any = None,
+        within: Region | None = None,
+    ) -> Value:  # fmt: skip
+        region = within or self.top
+        for source in src:
+            if source.region.depth > region.depth:
+                region = source.region
+        key = (op, dtype, lanes, src, repr(arg) if type(arg) is float else arg)
+        if (value := region.made.get(key)) is None:
+            value = region.made[key] = Value(op, dtype, lanes, src, arg, region)
+            if op is not Ops.CONST:
+                region.statements.append(value)
+        return value
+
+    def in_place(
+        self, region: Region, op: Low, dtype: DType, lanes: int, src: tuple[Value, ...] = (),
+        arg: Any = None,
+    ) -> Value:  # fmt: skip
+        """An instruction whose moment matters."""
+        region.statements.append(value := Value(op, dtype, lanes, src, arg, region))
+        return value
+
+    def const(self, value: Number, dtype: DType = I64, lanes: int = 1) -> Value:
+        return self.pure(Ops.CONST, dtype, lanes, (), convert(value, dtype))
+
+    def constants(self, values: Sequence[Number], dtype: DType) -> Value:
+        if len(set(values)) == 1:
+            return self.const(values[0], dtype, len(values))
+        return self.pure(Ops.CONST, dtype, len(values), (), tuple([convert(v, dtype) for v in values]))
+
+    def broadcast(self, x: Value, lanes: int) -> Value:
+        if x.lanes == lanes:
+            return x
+        if x.op is Ops.CONST:
+            return self.const(x.arg, x.dtype, lanes)
+        return self.pure(Low.BROADCAST, x.dtype, lanes, (x,))
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        if x.dtype is dtype:
+            return x
+        if x.op is Ops.CONST and not x.dtype.is_float:
+            return self.constants(x.per_lane(), dtype)
+        return self.pure(Ops.CAST, dtype, x.lanes, (x,))
+
+    def alu(self, op: Ops | Low, *src: Value, dtype: DType | None = None, arg: Any = None) -> Value:
+        lanes = max([source.lanes for source in src])
+        if lanes > 1:
+            src = tuple([self.broadcast(source, lanes) for source in src])
+        dtype = dtypes.bool if op in COMPARISONS else dtype or src[-1].dtype
+        if op is Ops.WHERE and src[0].number is not None:
+            return src[1] if src[0].number else src[2]
+        if op in _FOLDS and not src[0].dtype.is_float:
+            assert isinstance(op, Ops)
+            if (folded := self._fold(op, dtype, *src)) is not None:
+                return folded
+        return self.pure(op, dtype, lanes, src, arg)
+
+    def _fold(self, op: Ops, dtype: DType, x: Value, y: Value) -> Value | None:
+        if x.op is y.op is Ops.CONST and (op is not Ops.QUOT or 0 not in y.per_lane()):
+            return self.constants(list(map(_FOLDS[op], x.per_lane(), y.per_lane())), dtype)
+        for kept, other in (x, y), (y, x):
+            if op is Ops.AND and dtype is dtypes.bool and other.number is not None:
+                return kept if other.number else other
+            if (op is Ops.ADD and other.number == 0) or (op is Ops.MUL and other.number == 1):
+                return kept
+        return x if x is y and op in (Ops.MAX, Ops.MIN) else None
+
+    def address(self, pointer: Value, offset: Value) -> Value:
+        """A constant goes last, so that neighbouring accesses share the rest."""
+        if offset.op is Ops.ADD and offset.lanes == 1 and offset.src[1].op is Ops.CONST:
+            pointer, offset = self.address(pointer, offset.src[0]), offset.src[1]
+        if offset.lanes == 1 and offset.number == 0:
+            return pointer
+        return self.pure(Low.ADDRESS, pointer.dtype, offset.lanes, (pointer, offset))
+
+    def extract(self, x: Value, lane: int) -> Value:
+        if x.op is Ops.CONST:
+            return self.const(x.per_lane()[lane if x.lanes > 1 else 0], x.dtype)
+        if x.op is Low.BROADCAST or x.op is Low.BUILD:
+            return x.src[lane if x.op is Low.BUILD else 0]
+        return x if x.lanes == 1 else self.pure(Low.EXTRACT, x.dtype, 1, (x,), lane)
+
+    def build(self, parts: Sequence[Value]) -> Value:
+        return self.pure(Low.BUILD, parts[0].dtype, len(parts), tuple(parts))
+
+    def shuffle(self, x: Value, y: Value, lanes: Sequence[int]) -> Value:
+        if len(lanes) == 1:
+            return self.extract(x if lanes[0] < x.lanes else y, lanes[0] % x.lanes)
+        return self.pure(Low.SHUFFLE, x.dtype, len(lanes), (x, y), tuple(lanes))
+
+    def across_lanes(self, op: Ops, x: Value) -> Value:
+        """Reduces a vector to a scalar by halving it."""
+        odd = []
+        while x.lanes > 1:
+            half = x.lanes // 2
+            odd += [self.extract(x, x.lanes - 1)] if x.lanes % 2 else []
+            x = self.alu(op, self.shuffle(x, x, range(half)), self.shuffle(x, x, range(half, 2 * half)))
+        for rest in odd:
+            x = self.alu(op, x, rest)
+        return x
+
+    def transposed(self, pieces: Sequence[Value]) -> list[Value]:
+        """From a 128-bit piece per lane, the vectors of their first, second, ... elements.
+
+        Shuffles stay within 128 bits, where every instruction set has cheap ones.
+        """
+        width, lanes = pieces[0].lanes, len(pieces)
+        rows = []
+        for first in range(width):
+            parts = list(pieces[first::width])
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+            rows.append(parts[0])
+        zips = [
+            [i // width * width + half + i % width // 2 + i % 2 * lanes for i in range(lanes)]
+            for half in (0, width // 2)
+        ]
+        for _ in range(width.bit_length() - 1):
+            pairs = zip(rows[: width // 2], rows[width // 2 :], strict=True)
+            rows = [self.shuffle(a, b, order) for a, b in pairs for order in zips]
+        return rows

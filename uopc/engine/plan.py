@@ -1,0 +1,124 @@
+"""A plan: compiled kernels in order, over a table of addresses and scalars that each run fills.
+
+The table has the inputs' addresses, the scalars, the outputs' addresses, and last the arena's.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from uopc import settings
+from uopc.engine import arena, debug
+from uopc.engine.compile import Loaded, load
+from uopc.engine.counters import GlobalCounters
+from uopc.engine.ordering import Ordered, order
+from uopc.engine.recent import Recent
+from uopc.engine.schedules import choose_schedules, generation
+from uopc.engine.structure import Structure
+from uopc.errors import DeviceError
+from uopc.ir.kernel import Kernel
+from uopc.ir.ops import Ops
+from uopc.ir.uop import UOp, capacity
+from uopc.rangeify.kernels import Call, cut_into_kernels
+from uopc.runtime.replay import Argument, Launch, Replay, StopIfSet
+from uopc.target import Target
+
+
+class Plan:
+    def __init__(self, structure: Structure, target: Target) -> None:
+        began, compiled_before = time.perf_counter(), GlobalCounters.compile_count
+        cut = cut_into_kernels(structure.abstract())
+        read = {v.arg.number: v for call in cut.calls for v in (*call.buffers, call.base) if v is not None and v.op is Ops.PARAM}
+        replaced = [None if slot is None else read.get(slot) for slot in structure.replaces]
+        ordered, outputs = order(cut, replaced, [slot is not None for slot in structure.replaces])
+        first_output = len(structure.buffers) + len(structure.scalars)
+        places, self.arena_bytes = _places(ordered, outputs, first_output, cut.checks)
+
+        def argument(value: UOp) -> Argument:
+            return Argument(value.arg.number, 0) if value.op is Ops.PARAM else places[ordered.homes[value]]
+
+        calls = [step for step in ordered.steps if isinstance(step, Call)]
+        schedules = choose_schedules([call.kernel for call in calls], target)
+        self._kernels: dict[int, tuple[Kernel, Loaded]] = {}  # By step. They keep the code loaded.
+        steps: list[Launch | StopIfSet] = []
+        for step in ordered.steps:
+            if isinstance(step, int):
+                steps.append(StopIfSet(argument(cut.checks[step])))
+                continue
+            opts = schedules[step.kernel.ast]
+            code = load(step.kernel, target, opts)
+            debug.show_kernel(step.kernel, code, target, opts)
+            scalars = [Argument(int(scalar.arg.name), 0) for scalar in step.scalars]
+            arguments = (*map(argument, step.buffers), *scalars)
+            self._kernels[len(steps)] = step.kernel, code
+            steps.append(Launch(code.address, code.tasks, code.scratch_bytes, arguments))
+        self._replay, self._threads = Replay(steps), target.threads
+        self._checks = {i: step for i, step in enumerate(ordered.steps) if isinstance(step, int)}
+        self._first_write, self._length = ordered.first_write, len(steps)
+        self.writes_state = any(slot is not None for slot in structure.replaces)
+        self._flops = sum(call.kernel.flops for call in calls)
+        self._bytes = sum(call.kernel.bytes_moved for call in calls)
+        compiled = GlobalCounters.compile_count - compiled_before
+        debug.show_plan(len(calls), compiled, self.arena_bytes, time.perf_counter() - began)
+
+    def start(self, table: Sequence[int], whole: bool = False) -> int | None:
+        """Runs up to the first write of state, or the `whole` plan. Returns a check that failed."""
+        counters = GlobalCounters
+        counters.kernel_count += len(self._kernels)
+        counters.global_ops += self._flops
+        counters.global_mem += self._bytes
+        stopped = self._run(table, 0, self._length if whole else self._first_write)
+        return None if stopped < 0 else self._checks[stopped]
+
+    def finish(self, table: Sequence[int]) -> None:
+        self._run(table, self._first_write, self._length)
+
+    def _run(self, table: Sequence[int], start: int, stop: int) -> int:
+        if settings.current().debug < 2:
+            return self._replay.run(table, self._threads, start, None if stop == self._length else stop)
+        for step in range(start, stop):
+            began = time.perf_counter()
+            if self._replay.run(table, self._threads, step, step + 1) >= 0:
+                return step
+            if step in self._kernels:
+                debug.show_launch(*self._kernels[step], time.perf_counter() - began)
+        return -1
+
+
+def _places(
+    ordered: Ordered, outputs: Sequence[UOp], first_output: int, checks: dict[int, UOp]
+) -> tuple[dict[UOp, Argument], int]:
+    """Where each buffer that the plan writes is, and the size of the arena."""
+    places = {value: Argument(first_output + number, 0) for number, value in enumerate(outputs)}
+    lives: dict[UOp, arena.Life] = {}
+    for number, step in enumerate(ordered.steps):
+        for value in [checks[step]] if isinstance(step, int) else step.buffers:
+            if (home := ordered.homes.get(value)) is not None and home not in places:
+                first = lives[home].first if home in lives else number
+                lives[home] = arena.Life(first, number, capacity(home.shape) * home.dtype.itemsize)
+    offsets, size = arena.place(lives)
+    slot = first_output + len(outputs)
+    return places | {home: Argument(slot, offset) for home, offset in offsets.items()}, size
+
+
+_plans: Recent[Any, Plan] = Recent(512)
+
+
+def plan_for(structure: Structure) -> Plan:
+    now = settings.current()
+    if now.dev != "CPU":
+        raise DeviceError(f"DEV={now.dev}: only the CPU back end exists so far")
+    key = (structure.key, now.beam, now.noopt, now.threads, now.cache, max(now.debug, 2), generation())
+    return _plans.get(key) or _plans.put(key, Plan(structure, Target.cpu()))
+
+
+def kernels_of(value: UOp, target: Target | None = None) -> list[Kernel]:
+    """The unscheduled kernels that would compute `value`. Every target gets the same cut."""
+    if target is not None and not isinstance(target, Target):
+        raise TypeError(f"kernels: expected a Target, got {type(target).__name__}")
+    if value.op is Ops.BUFFER:
+        return []
+    ordered, _ = order(cut_into_kernels(Structure([value], [None]).abstract()), [None], [False])
+    return [step.kernel for step in ordered.steps if isinstance(step, Call)]

@@ -1,0 +1,285 @@
+"""Schedules a sum of products: a tile in registers, and operands packed for the caches.
+
+One operand, the vector side, is read a vector at a time along one of the axes that only it has.
+Elements of the other, the row side, are broadcast. Matrix products, convolutions and their
+gradients differ only in which axes those are.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from uopc.ir.kernel import (
+    Kernel, body_of, factors_of, length_of, own_guards, own_ranges, size_of, stride,
+    volume,
+)  # fmt: skip
+from uopc.ir.ops import AxisType, Ops
+from uopc.ir.opts import OptOps
+from uopc.ir.uop import UOp, toposort
+from uopc.opt.sketch import Sketch, ceil_div, ids
+from uopc.target import Target
+
+# In cycles, per element.
+_PACK_CONTIGUOUS, _PACK_TRANSPOSED, _SCATTERED, _STREAMED = 0.3, 0.5, 1.5, 0.12
+_FMA_LATENCY = 4
+_TASK_CYCLES = 6000  # Less is not worth waking a thread for.
+_LONGEST_SUM, _SUM_BLOCK = 2048, 512
+
+
+class Side(NamedTuple):
+    value: UOp
+    axes: list[UOp]  # The loops that only this operand reads.
+    access: UOp | None  # Its load, if that is from a buffer.
+
+    def stride(self, rng: UOp) -> int | None:
+        loads = [n for n in toposort([self.value], _within_block) if n.op is Ops.LOAD]
+        strides = [stride(node.src[1], rng) for node in loads if rng in node.ranges]
+        return None if None in strides else max((abs(s or 0) for s in strides), default=0)
+
+
+class Tile(NamedTuple):
+    vectors: Side
+    rows: Side
+    axis: UOp
+    lanes: int
+    row_axes: tuple[tuple[UOp, int], ...]
+    cycles: float
+
+
+def _within_block(node: UOp) -> tuple[UOp, ...]:
+    return () if node.op in (Ops.FOLD, Ops.LOAD) else node.src
+
+
+def sides_of(kernel: Kernel, block: UOp) -> tuple[Side, Side] | None:
+    """The operands, if `block` is a product in which one of them is used again."""
+    if (factors := factors_of(block)) is None:
+        return None
+    sides = []
+    for value, other in factors, factors[::-1]:
+        if value.ranges.isdisjoint(own_ranges(block)):
+            return None
+        only = [rng for rng in kernel.order if rng in (value.ranges - other.ranges) & block.ranges]
+        loads = [n for n in toposort([value], _within_block) if n.op is Ops.LOAD]
+        loads = [n for n in loads if n.src[0].op is Ops.PARAM and n.ranges == value.ranges]
+        axes = [rng for rng in only if rng.arg.type is AxisType.LOOP and not rng.arg.ordered]
+        sides.append(Side(value, axes, loads[0] if loads else None))
+    return (sides[0], sides[1]) if sides[0].axes or sides[1].axes else None
+
+
+def _pack_cost(side: Side, axis: UOp) -> float:
+    if side.stride(axis) == 1:
+        return _PACK_CONTIGUOUS
+    can_transpose = any(side.stride(r) == 1 and size_of(r) >= 8 for r in side.value.ranges)
+    return _PACK_TRANSPOSED if can_transpose else _SCATTERED
+
+
+def _row_tiles(rows: Side, most: int) -> Iterator[tuple[tuple[UOp, int], ...]]:
+    yield ()
+    for rng in reversed(rows.axes):
+        yield from (((rng, count),) for count in range(min(most, size_of(rng)), 1, -1))
+    for whole, part in itertools.permutations(reversed(rows.axes), 2):
+        if (count := min(most // size_of(whole), size_of(part))) > 1:
+            yield (whole, size_of(whole)), (part, count)
+
+
+def _tiles(kernel: Kernel, block: UOp, target: Target) -> Iterator[Tile]:
+    sides = sides_of(kernel, block)
+    assert sides is not None
+    width = max(target.vector_bytes // block.dtype.itemsize, 2)
+    results, depth = volume(block.ranges), volume(own_ranges(block))
+    others = [b for b in kernel.blocks[:-1] if block not in toposort([b]) or b.op is Ops.FOLD]
+    taken = {rng for other in others if other is not block for rng in other.ranges}
+    for vectors, rows in sides[::-1], sides:
+        for axis in reversed([rng for rng in vectors.axes if rng not in taken]):
+            accesses = [n for n in body_of(kernel.owners[axis]) if n.op in (Ops.LOAD, Ops.STORE)]
+            scattered = sum(stride(node.src[1], axis) not in (0, 1) for node in accesses)
+            fixed = results * scattered * _SCATTERED
+            fixed += volume(vectors.value.ranges) * _pack_cost(vectors, axis) * 2
+            fixed += volume(rows.value.ranges) * _SCATTERED * _is_far_apart(rows, block) / 2
+            for count in (2, 4, 1):
+                most = min((target.vector_registers - count - 1) // count, 12)
+                for row_axes in _row_tiles(rows, most):
+                    steps = _tile_cycles(axis, width, count, row_axes)
+                    covered = size_of(axis) * volume(rng for rng, _ in row_axes)
+                    cycles = fixed + steps * (depth + 4) * results / covered
+                    yield Tile(vectors, rows, axis, count * width, row_axes, cycles)
+
+
+def _tile_cycles(axis: UOp, width: int, count: int, rows: Sequence[tuple[UOp, int]]) -> float:
+    """Cycles per step of the sum, for all the tiles along these axes. Tails have fewer rows."""
+    shapes = [[(size_of(rng) // n, n), (1, size_of(rng) % n)] for rng, n in rows]
+    total = 0.0
+    for parts in itertools.product(*shapes):
+        if height := math.prod(n for _, n in parts):
+            busy = max(count * height / 2, (count + height) / 2 * 1.1, _FMA_LATENCY)
+            total += math.prod(times for times, _ in parts) * (busy + 0.1)
+    return total * ceil_div(size_of(axis), count * width)
+
+
+def _is_far_apart(rows: Side, block: UOp) -> bool:
+    """Whether each step of the sum reads a line that shares its cache set with many others."""
+    if rows.access is None or volume(rows.value.ranges) > length_of(rows.access.src[0]):
+        return False
+    inner = own_ranges(block)[-1]
+    return (rows.stride(inner) or 0) * rows.value.dtype.itemsize >= 512 and size_of(inner) >= 64
+
+
+def best_tile(kernel: Kernel, block: UOp, target: Target) -> Tile | None:
+    """None if vectors along the sum are better: packing would cost more than it saves."""
+    tile = min(_tiles(kernel, block, target), key=lambda tile: tile.cycles, default=None)
+    if tile is None or not tile.rows.axes:
+        return None
+    width = target.vector_bytes // block.dtype.itemsize
+    results, depth = volume(block.ranges), volume(own_ranges(block))
+    inner = own_ranges(block)[-1]
+    if tile.vectors.stride(inner) == tile.rows.stride(inner) == 1 and len(kernel.blocks) == 2:
+        steps = depth / size_of(inner) * ceil_div(size_of(inner), width)
+        if results * (steps * 0.7 + 4) < tile.cycles:
+            return None
+    return tile
+
+
+def schedule_product(sketch: Sketch, block: UOp, tile: Tile) -> None:
+    """For a kernel that is one product and elementwise work on its result."""
+    kernel, target, axis = sketch.kernel, sketch.target, tile.axis.arg.id
+    sums, depth = ids(own_ranges(block)), volume(own_ranges(block))
+    rows = ids(tile.rows.axes)
+    shared = [n for n in ids(own_ranges(kernel.ast)) if n not in rows and n != axis]
+    pack_rows = _is_far_apart(tile.rows, block)
+    sketch.split(OptOps.UPCAST, axis, _fitted(tile))
+    for rng, count in tile.row_axes:
+        sketch.split(OptOps.UPCAST, rng.arg.id, count)
+    row_tiles = math.prod(map(sketch.size, rows))
+
+    outer_sums: list[int] = []
+    if depth > _LONGEST_SUM and row_tiles > 1:
+        outer_sums, sums = _block_the_sum(sketch, sums)
+    in_panel = math.prod(map(sketch.size, sums)) * tile.lanes * block.dtype.itemsize
+    widest = max(target.l2_bytes // 2 // in_panel, 1)
+    panel, parts = _share_out(sketch, tile, math.prod(map(sketch.size, shared)), row_tiles, widest)
+    panels, in_a_panel = sketch.tile(axis, panel)
+    sketch.reorder([*shared, panels, *outer_sums, *rows, in_a_panel, *sums])
+    if parts:
+        sketch.thread(shared, 8 * target.threads)
+        sketch.split(OptOps.THREAD, panels, sketch.size(panels))
+        sketch.thread(rows, parts)
+
+    live_rows, inner_sums = sketch.live(rows), list(sums)
+    in_order = tile.vectors.stride(tile.axis) == 1
+    if live_rows and (row_tiles > 2 or not in_order):
+        pack(sketch, tile.vectors, inner_sums, live_rows[0])
+    elif not in_order and tile.vectors.stride(own_ranges(block)[-1]) == 1:
+        sketch.split(OptOps.UNROLL, sums[-1], 4)  # Transposes in registers, as it goes.
+        return
+    if pack_rows and in_a_panel is not None and sketch.size(in_a_panel) > 1:
+        pack(sketch, tile.rows, inner_sums, in_a_panel)
+    unroll_the_sum(sketch, sums, tile.cycles)
+
+
+def _fitted(tile: Tile) -> int:
+    """No wider than the axis needs."""
+    return min(tile.lanes, 1 << (size_of(tile.axis) - 1).bit_length())
+
+
+def _block_the_sum(sketch: Sketch, sums: list[int]) -> tuple[list[int], list[int]]:
+    """Splits the loops of a sum into outer ones, and inner ones whose operands fit in cache."""
+    inner = 1
+    for position in range(len(sums) - 1, -1, -1):
+        size = sketch.size(sums[position])
+        if inner * size > 1.5 * _SUM_BLOCK:
+            amount = ceil_div(size, ceil_div(size * inner, _SUM_BLOCK))
+            outer, rest = sketch.tile(sums[position], amount)
+            return sketch.live([*sums[:position], outer]), sketch.live([rest, *sums[position + 1 :]])
+        inner *= size
+    return [], sums
+
+
+def _share_out(sketch: Sketch, tile: Tile, batches: int, row_tiles: int, widest: int) -> tuple[int, int]:
+    """The tiles in a panel, and the parts that rows are cut into (0 for no threads at all).
+
+    Each task packs its own panel and streams its own rows, so more tasks cost more in total.
+    """
+    threads, columns = sketch.target.threads, sketch.size(tile.axis.arg.id)
+    packing = volume(tile.vectors.value.ranges) * _pack_cost(tile.vectors, tile.axis)
+    streaming = volume(tile.rows.value.ranges) * _STREAMED
+    if threads == 1 or tile.cycles < 2 * _TASK_CYCLES:
+        return min(widest, columns), 0
+
+    def cycles(choice: tuple[int, int]) -> float:
+        panel, parts = choice
+        panels = ceil_div(columns, panel)
+        tasks = batches * panels * parts
+        padding = panel * panels / columns * ceil_div(row_tiles, parts) * parts / row_tiles
+        total = tile.cycles + packing * (parts - 1) + streaming * panels + tasks * _TASK_CYCLES / 20
+        longest = total / tasks * padding
+        # Threads never start together or run equally fast, so one waits for part of a task.
+        return max(total / threads, longest * (tasks // threads)) + longest * (0.5 if tasks % threads else 0.15)
+
+    panels = {ceil_div(columns, count) for count in range(1, min(columns, 8 * threads) + 1)}
+    panels = {min(panel, widest) for panel in panels | {1, 2, 4, 8, 16}}
+    parts = [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128) if n <= min(row_tiles, 4 * threads)]
+    return min(itertools.product(sorted(panels, reverse=True), parts), key=cycles)
+
+
+def pack(sketch: Sketch, side: Side, sums: Sequence[int], level: int) -> None:
+    if side.access is None or not sketch.live(sums):
+        return
+    if (stage := sketch.stage(side.access.src[0], sums, level)) is None:
+        return
+    lane = sketch.kernel.lane_of(stage)
+    loads = [node for node in body_of(stage) if node.op is Ops.LOAD]
+    if lane is not None and any(stride(node.src[1], lane) not in (0, 1) for node in loads):
+        for rng in sketch.loops_of(stage):
+            if size_of(rng) >= 8 and any(stride(node.src[1], rng) == 1 for node in loads):
+                sketch.split(OptOps.UPCAST, rng.arg.id, min(4, size_of(lane) // 2))
+
+
+def unroll_the_sum(sketch: Sketch, sums: Sequence[int], cycles: float) -> None:
+    if not (live := sketch.live(sums)) or cycles < 1e5:
+        return
+    size, inner = sketch.size(live[-1]), sketch.find(live[-1])
+    assert inner is not None
+    if size <= 5:
+        sketch.split(OptOps.UNROLL, live[-1], size * (len(live) > 1))
+    elif not own_guards(sketch.kernel.owners[inner]) and size % 2 == 0:
+        sketch.split(OptOps.UNROLL, live[-1], 4 if size % 4 == 0 and cycles > 1e7 else 2)
+
+
+def schedule_chain(sketch: Sketch, products: Sequence[UOp], tile: Tile) -> list[int]:
+    """For products among other work on the same rows. Returns the axes that became vectors."""
+    kernel, target = sketch.kernel, sketch.target
+    rows = [n for n in ids(tile.rows.axes) if n in ids(own_ranges(kernel.ast))]
+    row_axes = [(rng, count) for rng, count in tile.row_axes if rng.arg.id in rows][:1]
+    plans = []
+    for block in products:
+        fitting = [
+            other
+            for other in _tiles(kernel, block, target)
+            if other.lanes == tile.lanes and other.axis.arg.id not in rows
+        ]
+        if (chosen := min(fitting, key=lambda other: other.cycles, default=None)) is not None:
+            plans.append((ids(own_ranges(block)), chosen))
+    done: list[int] = []
+    for _, chosen in plans:
+        if chosen.axis.arg.id not in done:
+            sketch.split(OptOps.UPCAST, chosen.axis.arg.id, _fitted(chosen))
+            done.append(chosen.axis.arg.id)
+    for rng, count in row_axes:
+        sketch.split(OptOps.UPCAST, rng.arg.id, min(count, *(_fitted(c) - 1 for _, c in plans)))
+    if target.threads > 1 and tile.cycles > _TASK_CYCLES:
+        outer = [rng for rng in sketch.loops_of(sketch.kernel.ast) if rng.arg.id not in done]
+        batches = [n for n in ids(outer) if n not in rows]
+        tasks = math.prod(map(sketch.size, batches))
+        sketch.thread(batches, 8 * target.threads)
+        sketch.thread(rows, ceil_div(2 * target.threads, tasks))
+    for sums, chosen in plans:
+        level = [n for n in sketch.live(rows) if n not in ids(chosen.vectors.value.ranges)]
+        if level:
+            pack(sketch, chosen.vectors, sums, level[0])
+        unroll_the_sum(sketch, sums, chosen.cycles)
+    return done
+
+
