@@ -5,9 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from uopc import Context, Tensor, jit, nn
+from uopc import Context, Tensor, custom_gradient, jit, nn
 from uopc.errors import GradientError, ShapeError
-from uopc.tensor import custom_gradient
 
 RNG = np.random.default_rng(0)
 

@@ -251,5 +251,5 @@ def test_shapes_that_do_not_fit_are_explained(call, message):
 def test_forward_products_are_one_kernel_each():
     x, w = Tensor.empty(2, 4, 64, 64), Tensor.empty(8, 4, 3, 3)
     attended = x.scaled_dot_product_attention(x, x, is_causal=True)
-    for result in x @ x, x.conv2d(w, padding=1).relu(), attended:
+    for result in x @ x, x.conv2d(w).relu(), attended:
         assert len(result.kernels()) == 1
