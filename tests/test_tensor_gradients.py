@@ -155,6 +155,14 @@ def test_gradients_flow_through_writes():
     assert (x.grad.tolist(), y.grad.tolist()) == ([0, 8, 12], [10])
 
 
+def test_a_write_to_a_detached_tensor_starts_a_record_of_its_own():
+    x, y = marked(1, 2), marked(5)
+    detached = (x * 2).detach()
+    detached[:1] = y
+    (detached * x).sum().backward()
+    assert (x.grad.tolist(), y.grad.tolist()) == ([5, 4], [1])
+
+
 def test_gradients_flow_into_a_buffer_that_is_filled():
     x, rows = marked(1, 2), Tensor.zeros(3, 2)
     for power in range(3):

@@ -34,6 +34,7 @@ row("getitem", lambda x, i: x[i], (4, 3), np.array([[3, -1], [0, 3]]), dtypes=AL
 row("getitem", lambda x, i: x[i] ** 3, (4, 3), np.array([1, 1, 2]), dtypes=DOUBLE, order=3)
 row("getitem", lambda x, i: x[:, i], (4, 3), np.array(2))
 row("getitem", lambda x, i, j: x[i, 1:, j], (4, 3, 2), np.array([[3], [0]]), np.array([1, 0, 1]))
+row("getitem", lambda x, i: x[i, :, [1, 0]], (4, 3, 2), np.array(2))
 row("getitem", lambda x, mask: x[mask], (3, 4, 2), MASK)
 row("getitem", lambda x: (x[x > 0], x[x > 99]), (3, 4))
 row("getitem", lambda x: (x[None], x[...], x[x == x]), ())

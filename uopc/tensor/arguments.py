@@ -24,6 +24,7 @@ _SYNONYMS = (
     ("min_", "min"),
     ("max_", "max"),
     ("sorted_", "sorted"),
+    ("src", "value"),
     ("neg_slope", "negative_slope"),
 )
 

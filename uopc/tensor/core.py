@@ -12,7 +12,7 @@ from uopc.engine.state import Storage, run_with_next_realize
 from uopc.errors import DTypeError, GradientError, JitError, ShapeError
 from uopc.ir import graph
 from uopc.ir.ops import Ops
-from uopc.ir.uop import Shape, UOp
+from uopc.ir.uop import Shape, UOp, const
 from uopc.runtime.memory import Memory
 from uopc.tensor import layout
 from uopc.tensor.autograd import GradientRule, Node, live_leaves, mode, user_line
@@ -159,25 +159,33 @@ class Core:
                 "cannot write to a view in which several elements share one place, "
                 "as after expand: clone() it first"
             )
-        old, old_node = base._read()
         storage = base._storage
-        new = graph.update(old, value, view)
+        new = graph.update(base._read()[0], value, view)
         new.origin = new.origin or user_line()
         storage.write(new)
         if mode.trace is None:
             run_with_next_realize(storage)
-        is_cut = this._cut or (this._parent is not None and this._parent._cut)
-        if is_cut or not mode.recording or base._requires_grad or base._stays_a_leaf(node):
+        if not mode.recording:
+            return
+        if this._parent is None or this._view is None or this._cut:
+            this._record_write(graph.hole(this.shape, this.dtype), node)
+        else:
+            this._parent._record_write(this._view, node)
+
+    def _record_write(self, view: UOp, written: Node | None) -> None:
+        """Continues this tensor's record past a write to `view` of it."""
+        if self._requires_grad or self._stays_a_leaf(written):
             return
 
         def rule(grad: Self, *_: Self) -> Sequence[Self]:
-            zeros = grad._wrap(graph.expand(new.const_like(0), view.shape))
+            zeros = grad._wrap(graph.expand(const(0, grad.dtype), view.shape))
             kept = grad._apply(lambda g: g, lambda g, *_: [g])
             kept._viewed(lambda hole: graph.apply_view(view, hole))._write(zeros)
             return kept, grad._viewed(lambda hole: graph.apply_view(view, hole))
 
         covers = all(step.op in (Ops.RESHAPE, Ops.PERMUTE) for step in graph.view_steps(view))
-        base._own(Node((None if covers else old_node, node), rule, (old, value), new))
+        value = self._read()[0]  # The rule reads no input, so it need not save the old value.
+        self._own(Node((None if covers else self._node, written), rule, (), value))
 
     def _stays_a_leaf(self, written: Node | None) -> bool:
         """Whether a write of a value with this history leaves a leaf a leaf, as an update does."""
@@ -226,7 +234,7 @@ class Core:
 
     def realize(self, *others: Core) -> Self:
         """Computes this tensor and `others` now, together. Results do not depend on it."""
-        tensors = [self._local(), *[other._local() for other in others]]
+        tensors: list[Core] = [self._local(), *[other._local() for other in others]]
         if mode.trace is None:
             realize([tensor._storage for tensor in tensors])
         for tensor in tensors:

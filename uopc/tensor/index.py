@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
@@ -92,8 +93,10 @@ class Index(Create):
             flat = places if flat is None else flat * flat._const(size) + places
         assert flat is not None
         # The new axes replace the picked ones if those are neighbours, and otherwise come first.
-        at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+        # A 0-d index, like an integer, has no say in that.
         others = [axis for axis in range(self.ndim) if axis not in arrays]
+        gaps = {bisect.bisect(others, axis) for axis in axes if arrays[axis].shape}
+        at = gaps.pop() if len(gaps) == 1 else 0
         order, kept = others[:at] + axes + others[at:], [self.shape[axis] for axis in others]
         merged = self._permute(order)._reshape([*kept[:at], math.prod(sizes), *kept[at:]])
         index = merged._across(at, flat._reshape([count]))
