@@ -120,10 +120,14 @@ class Context(ContextDecorator):
         _local.now = _local.outer.pop()
 
 
+# Not "uopc": a script run beside a folder of that name could import it as an empty package.
+_CACHE_NAME = "uopc-cache"
+
+
 def cache_folder() -> Path:
     if chosen := current().cache:
         return Path(chosen).expanduser()
     if xdg := os.environ.get("XDG_CACHE_HOME"):
-        return Path(xdg) / "uopc"
+        return Path(xdg) / _CACHE_NAME
     default = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform)
-    return Path(os.path.expanduser(default or "~/.cache")) / "uopc"
+    return Path(os.path.expanduser(default or "~/.cache")) / _CACHE_NAME

@@ -11,6 +11,7 @@ from uopc.engine.compile import Loaded, scheduled, source_of
 from uopc.ir.kernel import Kernel
 from uopc.ir.opts import Opt
 from uopc.ir.printer import listing
+from uopc.opt.search import SearchResult
 from uopc.target import Target
 
 _seen: dict[str, list[bytes]] = {}
@@ -33,6 +34,16 @@ def show_plan(kernels: int, compiled: int, arena_bytes: int, seconds: float) -> 
         _say(
             f"plan: {kernels} kernels ({compiled} compiled), "
             f"{arena_bytes / 1e6:.1f} MB of temporaries, made in {seconds * 1e3:.0f} ms"
+        )
+
+
+def show_search(kernel: Kernel, found: SearchResult) -> None:
+    if settings.current().debug >= 1:
+        first, *_ = found.trials
+        best = next((trial for trial in found.trials if trial.scheduler is found.best), first)
+        _say(
+            f"search: {kernel.name} in {len(found.trials)} trials, "
+            f"{first.seconds * 1e6:.1f} us to {best.seconds * 1e6:.1f} us as {found.best}"
         )
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from uopc import settings
 from uopc.engine import arena, debug
-from uopc.engine.compile import Loaded, load
+from uopc.engine.compile import Loaded
 from uopc.engine.counters import GlobalCounters
 from uopc.engine.ordering import Ordered, order
 from uopc.engine.recent import Recent
-from uopc.engine.schedules import choose_schedules, generation
+from uopc.engine.schedules import generation, load_all
 from uopc.engine.structure import Structure
 from uopc.errors import DeviceError
 from uopc.ir.kernel import Kernel
@@ -40,16 +40,14 @@ class Plan:
             return Argument(value.arg.number, 0) if value.op is Ops.PARAM else places[ordered.homes[value]]
 
         calls = [step for step in ordered.steps if isinstance(step, Call)]
-        schedules = choose_schedules([call.kernel for call in calls], target)
+        loaded = load_all([call.kernel for call in calls], target)
         self._kernels: dict[int, tuple[Kernel, Loaded]] = {}  # By step. They keep the code loaded.
         steps: list[Launch | StopIfSet] = []
         for step in ordered.steps:
             if isinstance(step, int):
                 steps.append(StopIfSet(argument(cut.checks[step])))
                 continue
-            opts = schedules[step.kernel.ast]
-            code = load(step.kernel, target, opts)
-            debug.show_kernel(step.kernel, code, target, opts)
+            code = loaded[step.kernel.ast]
             scalars = [Argument(int(scalar.arg.name), 0) for scalar in step.scalars]
             arguments = (*map(argument, step.buffers), *scalars)
             self._kernels[len(steps)] = step.kernel, code

@@ -134,6 +134,11 @@ class Kernel:
     ast: UOp
     order: tuple[UOp, ...]  # Along any path of the tree, loops nest in this order.
     info: KernelInfo | None = None
+    before_opts: Kernel | None = None
+
+    @property
+    def unscheduled(self) -> Kernel:
+        return self.before_opts or self
 
     @cached_property
     def nodes(self) -> list[UOp]:

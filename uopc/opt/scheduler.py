@@ -40,7 +40,7 @@ class Scheduler:
     def __init__(self, kernel: Kernel, target: Target | None = None) -> None:
         if not isinstance(kernel, Kernel):
             raise TypeError(f"expected one of Tensor.kernels(), got {type(kernel).__name__}")
-        self._kernel = Kernel(kernel.ast, kernel.order)
+        self._kernel = Kernel(kernel.ast, kernel.order, None, kernel.unscheduled)
         self.target = target or Target.cpu()
         self._opts: tuple[Opt, ...] = () if kernel.info is None else kernel.info.applied_opts
         self.dont_use_locals = kernel.info is not None and kernel.info.dont_use_locals
@@ -141,7 +141,7 @@ class Scheduler:
 
     def get_optimized_ast(self, name_override: str | None = None) -> Kernel:
         info = KernelInfo(name_override or str(self), self._opts, self.dont_use_locals)
-        return Kernel(self._kernel.ast, self._kernel.order, info)
+        return Kernel(self._kernel.ast, self._kernel.order, info, self._kernel.unscheduled)
 
     def real_axis(self, op: OptOps, axis: int | None) -> int:
         """The place in `rngs` of the axis that an opt names."""
@@ -162,12 +162,15 @@ class Scheduler:
         """On a GPU, spreads the loops that every store covers over blocks."""
         for rng in own_ranges(self._kernel.ast) if self.target.is_gpu else ():
             if rng.arg.type is AxisType.LOOP and not rng.arg.ordered:
-                self._kernel = primitives.change(self._kernel, rng, rng.arg._replace(type=AxisType.GLOBAL))
+                self._retype(rng, AxisType.GLOBAL)
 
     def convert_outer_to_loop(self) -> None:
         """On a CPU, makes O axes loops that can be moved. They still run in order."""
         for rng in () if self.target.is_gpu else self.ranges_of(AxisType.OUTER):
-            self._kernel = primitives.change(self._kernel, rng, rng.arg._replace(type=AxisType.LOOP))
+            self._retype(rng, AxisType.LOOP)
+
+    def _retype(self, rng: UOp, kind: AxisType) -> None:
+        self._accept(primitives.change(self._kernel, rng, rng.arg._replace(type=kind)))
 
     def shift_to(self, rng: UOp, amount: int, type: AxisType, top: bool = False) -> tuple[UOp, UOp]:
         """Splits exactly. Returns the shrunk range and the new one, the major index if `top`."""
@@ -269,7 +272,7 @@ class Scheduler:
             if scratch > _MOST_SCRATCH_BYTES and (spanned or not (is_stage and block.arg.scan)):
                 raise OverLimit(f"{scratch} bytes of scratch are more than {_MOST_SCRATCH_BYTES}")
         verify_kernel(kernel, "an opt")
-        self._kernel = kernel
+        self._kernel = Kernel(kernel.ast, kernel.order, None, self._kernel.unscheduled)
 
 
 def _is_whole(value: object) -> bool:
