@@ -21,9 +21,9 @@ class Model:
     """Any object is a model: its parameters are the tensors that its attributes lead to."""
 
     def __init__(self) -> None:
-        self.first = Stage(1, 32, kernel_size=5)
-        self.second = Stage(32, 64, kernel_size=3)
-        self.classify = nn.Linear(64 * 3 * 3, 10)
+        self.first = Stage(1, 16, kernel_size=5)
+        self.second = Stage(16, 32, kernel_size=3)
+        self.classify = nn.Linear(32 * 3 * 3, 10)
 
     def __call__(self, images: Tensor) -> Tensor:
         features = self.second(self.first(images.float() / 255))
@@ -61,7 +61,7 @@ def train(args: argparse.Namespace) -> None:
 
     Tensor.manual_seed(args.seed)
     model = Model()
-    optimizer = nn.optim.Adam(nn.state.get_parameters(model), lr=2e-3)
+    optimizer = nn.optim.Adam(nn.state.get_parameters(model), lr=4e-3)
     schedule = nn.optim.CosineAnnealingLR(optimizer, T_max=args.steps)
 
     # With all of this saved, a resumed run goes on bit for bit as the first would have.
