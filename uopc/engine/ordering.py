@@ -137,6 +137,7 @@ class _Sequencer:
                 first_write = len(self._steps)
             for follower in self._run(number):
                 heapq.heappush(ready, (self._writes_state[follower], follower))
+        assert not any(self._waiting), "the kernels of a plan wait for each other"
         end = len(self._steps)
         return Ordered(self._steps, end if first_write is None else first_write, self._homes)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from uopc.dtype import INDEX, VOID, dtypes
+from uopc.dtype import INDEX, VOID, dtypes, promote
 from uopc.ir import symbolic as sym
 from uopc.ir.graph import identity
 from uopc.ir.kernel import load, make_loops, param, store
@@ -89,8 +89,8 @@ class Builder:
         if op in ELEMENTWISE:
             return sym.SIMPLIFY.step(UOp(op, node.dtype, tuple(sources), node.arg))
         if op is Ops.SCAN:  # One running total, so it needs more bits than a tree of sums would.
-            wide = node.dtype.is_float and node.arg.op in (Ops.ADD, Ops.MUL)
-            return sources[0].cast(dtypes.float64) if wide else sources[0]
+            wide = dtypes.float64 if node.arg.op in (Ops.ADD, Ops.MUL) else dtypes.float32
+            return sources[0].cast(promote(node.dtype, wide)) if node.dtype.is_float else sources[0]
         if op is Ops.REDUCE:
             assert detail is not None
             return _fold(node.arg.op, detail, sources[0])

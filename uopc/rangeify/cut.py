@@ -26,7 +26,9 @@ Uses = dict[Draft, dict[Point, None]]
 
 
 class Cutter:
-    def __init__(self, nodes: Sequence[UOp], stored: Collection[UOp]) -> None:
+    def __init__(self, nodes: Sequence[UOp], stored: Collection[UOp], apart: Collection[UOp]) -> None:
+        """Each of `stored` ends up in memory. Those `apart` get there by a kernel of their own."""
+        self._apart = apart
         self.drafts: list[Draft] = []
         self._costs = Costs(nodes, stored)
         self._uses: dict[UOp, Uses] = {}
@@ -173,7 +175,7 @@ class Cutter:
 
     def _host(self, node: UOp, uses: Uses) -> tuple[Draft, Point] | None:
         """The first reader, if it can store `node` for the later ones as it goes."""
-        if not uses or node.op in OVERLAYS or node.op is Ops.SCAN:
+        if not uses or node in self._apart:
             return None
         draft = min(uses, key=lambda reader: reader.position)
         point, *others = uses[draft]

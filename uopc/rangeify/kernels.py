@@ -53,7 +53,7 @@ def cut_into_kernels(outputs: Sequence[UOp]) -> Cut:
     numbers = [int(node.arg.message) for node in nodes if node.op is Ops.CHECK]
     roots = rewrite_all([*outputs, *(n.src[1] for n in nodes if n.op is Ops.CHECK)], PREPARE)
     verify_graph(roots, "prepare")
-    roots, stored = _lift_boundaries(roots)
+    roots, apart = _lift_boundaries(roots)
     results: dict[UOp, None] = {}
     for number, value in enumerate(roots[: len(outputs)]):
         is_taken = value.op is Ops.PARAM or value in results
@@ -63,14 +63,16 @@ def cut_into_kernels(outputs: Sequence[UOp]) -> Cut:
     row_major = set(results)
     for node in nodes:
         if node.op in OVERLAYS:
-            row_major.update(part for part in (node, node.src[0]) if part.op is not Ops.EMPTY)
+            parts = [part for part in (node, node.src[0]) if part.op is not Ops.EMPTY]
+            row_major.update(parts)
+            apart.update(parts)
         elif node.op is Ops.SCAN:
-            stored.add(node)
-    stored.update(row_major, flags)
+            apart.add(node)
+    apart.update(flags)
 
     layouts: Layouts = {}
     calls = []
-    for draft in Cutter(nodes, stored).drafts:
+    for draft in Cutter(nodes, apart | row_major, apart).drafts:
         builder = Builder(draft, layouts, row_major)
         kernel, arguments = tidy(builder.build())
         verify_kernel(kernel, "rangeify")

@@ -1,0 +1,108 @@
+"""Every legal schedule gives what the unscheduled kernel gives."""
+
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from uopc import Tensor, Variable, dtypes, tuning
+from uopc.opt import Opt, OptError, OptOps, Scheduler, Target
+from uopc.opt.heuristics import heuristic
+from uopc.runtime.compiler import assembly
+
+SIZES = st.sampled_from([2, 3, 5, 8, 13, 16, 24, 37])
+empty = Tensor.empty
+
+
+def _symbolic(most):
+    return Variable("n", 1, most).bind(1)
+
+
+def _convolution_gradient(a, b, c, of):
+    x, w = empty(2, 3, a + 3, b + 3), empty(c, 3, 3, 3)
+    y = x.conv2d(w, stride=1 + c % 2, padding=1)
+    return y.gradient((x, w)[of], gradient=empty(y.shape))[0]
+
+
+def _attention(a, b, c, gradient=False):
+    q, k, v = (empty(2, a, b) for _ in range(3))
+    out = q.scaled_dot_product_attention(k, v, is_causal=c % 4 != 0)
+    return out.gradient(k, gradient=empty(out.shape))[0] if gradient else out
+
+
+PROGRAMS = {
+    "product": lambda a, b, c: (empty(a, b) @ empty(b, c) + empty(c)).relu(),
+    "transposed product": lambda a, b, c: empty(2, b, a).transpose(1, 2) @ empty(c, b).T,
+    "half product": lambda a, b, c: empty(a, b, dtype=dtypes.half) @ empty(b, c, dtype=dtypes.half),
+    "symbolic product": lambda a, b, c: empty(a, b)[:, : (n := _symbolic(b))] @ empty(b, c)[:n],
+    "convolution": lambda a, b, c: empty(2, 3, a, b).conv2d(empty(c, 3, 3, 3), padding=1),
+    "input gradient": lambda a, b, c: _convolution_gradient(a, b, c, 0),
+    "weight gradient": lambda a, b, c: _convolution_gradient(a, b, c, 1),
+    "pool": lambda a, b, c: empty(1, c, a + 1, b + 1).max_pool2d(3, stride=2, padding=1),
+    "softmax": lambda a, b, c: empty(a, b, c).softmax(-1),
+    "symbolic softmax": lambda a, b, c: empty(a, b * c)[:, : _symbolic(b * c)].softmax(-1),
+    "layer norm": lambda a, b, c: empty(a, b * c).layernorm() * empty(b * c),
+    "attention": _attention,
+    "attention gradient": lambda a, b, c: _attention(a, b, c, gradient=True),
+    "reduction": lambda a, b, c: empty(a, b, c).max((0, 2)),
+    "any": lambda a, b, c: (empty(a, b, c, dtype=dtypes.int8) > 90).any(1),
+    "movement": lambda a, b, c: empty(a, b, c).permute(2, 1, 0).flip(1).pad((1, 2))[..., ::2] + 1,
+    "triangle": lambda a, b, c: (empty(a, b).triu(c % 3).sum(0), empty(a, b).tril().sum(1))[c % 2],
+    "scan": lambda a, b, c: empty(a, b, c).cumsum(1),
+    "gather": lambda a, b, c: empty(a, b)[empty(c, dtype=dtypes.int32)].sum(c % 2),
+    "scatter": lambda a, b, c: empty(a, b).scatter_reduce(0, empty(c, b, dtype=dtypes.int32), empty(c, b), "sum"),
+}
+SPLITS = [OptOps.UPCAST, OptOps.UPCAST, OptOps.UNROLL, OptOps.LANES, OptOps.TILE, OptOps.THREAD]
+AXES = st.integers(0, 99)
+OPTS = st.one_of(
+    st.builds(Opt, st.sampled_from([*SPLITS, OptOps.PADTO]), AXES, st.sampled_from([0, 2, 3, 4, 5, 8, 16])),
+    st.builds(Opt, st.sampled_from(SPLITS), AXES, st.sampled_from([2, 4, 8])),
+    st.builds(Opt, st.sampled_from([OptOps.SWAP, OptOps.SWAP, OptOps.STAGE, OptOps.MERGE]), AXES, AXES),
+)
+
+
+@given(st.sampled_from(sorted(PROGRAMS)), st.tuples(SIZES, SIZES, SIZES), AXES, st.integers(0, 3), st.lists(OPTS, min_size=4, max_size=14))
+def test_any_legal_list_of_opts_gives_the_unscheduled_result(name, sizes, which, start, opts):
+    kernels = PROGRAMS[name](*sizes).kernels()
+    kernel = kernels[-1 - which % len(kernels)]
+    s = heuristic(kernel, Target.cpu()) if start == 0 else Scheduler(kernel)
+    for op, axis, arg in opts:
+        axes = max(len(s.unrollable_dims) if op is OptOps.UNROLL else s.shape_len, 1)
+        wrapped = {OptOps.SWAP: arg % axes, OptOps.STAGE: arg % len(s.bufs)}.get(op, arg)
+        with contextlib.suppress(OptError):
+            (longer := s.copy()).apply_opt(Opt(op, axis % axes, wrapped))
+            if longer.upcast_size <= max(128, s.upcast_size):  # Larger ones compile slowly.
+                s = longer
+    measured = tuning.measure(s)
+    assert measured.correct, (s, measured)
+
+
+@pytest.mark.parametrize("name", sorted(PROGRAMS))
+def test_the_heuristics_are_right_at_prime_sizes(name):
+    for kernel in PROGRAMS[name](61, 67, 53).kernels():
+        s = heuristic(kernel, Target.cpu())
+        assert tuning.measure(s).correct, s
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512", "neon"])
+@pytest.mark.parametrize("name", ["product", "convolution", "attention", "softmax", "half product"])
+def test_code_for_other_machines_compiles(isa, name):
+    target = Target.cpu(isa)
+    for kernel in PROGRAMS[name](61, 64, 70).kernels(target):
+        assert "ret" in assembly(tuning.source(heuristic(kernel, target)), target)
+
+
+@pytest.mark.parametrize(("isa", "fma"), [("avx2", "vfmadd"), ("avx512", "vfmadd"), ("neon", "fmla")])
+@pytest.mark.parametrize("sizes", [(1024, 1024, 1024), (1000, 777, 1023)])
+def test_a_product_keeps_its_tile_in_registers(isa, fma, sizes):
+    target, (m, k, n) = Target.cpu(isa), sizes
+    (kernel,) = (empty(m, k) @ empty(k, n)).kernels(target)
+    text = assembly(tuning.source(heuristic(kernel, target)), target)
+    loops = []
+    for block in text.split("\n.LBB")[1:]:
+        label = ".LBB" + block.split(":")[0]
+        if fma in block and f"{label}\n" in block + "\n":
+            loops.append(block[: (block + "\n").index(f"{label}\n")])
+    assert max(loop.count(fma) for loop in loops) >= 12
+    assert not any("rsp" in loop or "[sp" in loop for loop in loops)
