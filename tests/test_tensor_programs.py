@@ -139,8 +139,8 @@ class Programs(RuleBasedStateMachine):
 
 TestPrograms = Programs.TestCase
 TestPrograms.settings = settings(
-    max_examples=60,
-    stateful_step_count=25,
+    max_examples=200,
+    stateful_step_count=40,
     derandomize=True,
     database=None,
     deadline=None,

@@ -173,6 +173,7 @@ def test_the_gradient_of_a_symbolic_slice():
     x = Tensor([1.0, 2, 3, 4], requires_grad=True)
     x[: Variable("n", 1, 4).bind(2)].square().mean().backward()
     same(x.grad, [1, 2, 0, 0])
+    same(x[: Variable("n", 1, 4).bind(3)].prod().gradient(x)[0], [6, 3, 2, 0])
 
 
 def test_operations_without_symbolic_sizes_say_so():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import table
+import torch
 
 from uopc import Tensor
 
@@ -29,3 +30,12 @@ def test_refuses_as_torch_does(case):
 def test_every_public_method_has_a_row():
     public = {name for name in dir(Tensor) if not name.startswith("_")}
     assert sorted(public - table.COVERED) == []
+
+
+@pytest.mark.parametrize("name", table.ALL)
+def test_dlpack_both_ways(name):
+    peer = torch.arange(12).reshape(3, 4).to(getattr(torch, name)).T[::2]
+    x = Tensor(peer)
+    back = torch.from_dlpack(x)
+    assert (x.dtype.name, back.dtype) == (name, peer.dtype)
+    assert x.tolist() == back.tolist() == peer.tolist()

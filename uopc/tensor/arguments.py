@@ -90,6 +90,12 @@ def unpacked(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(arguments[0])
 
 
+def one_pair_per_axis(items: Sequence[Any], rank: int) -> bool:
+    """None counts as a pair."""
+    pairs = [item is None or (isinstance(item, Sequence) and len(item) == 2) for item in items]
+    return len(pairs) == rank and all(pairs)
+
+
 def dim_of(op: str, size: Any) -> Dim:
     """An integer, or a symbolic one in its normal form."""
     if type(size) is int:

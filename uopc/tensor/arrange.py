@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +22,7 @@ from uopc.tensor.arguments import (
     fixed,
     integer,
     one_of,
+    one_pair_per_axis,
     resized,
     shape_of,
     unpacked,
@@ -35,13 +36,13 @@ Padding = Sequence[int] | Sequence[tuple[int, int] | None]
 
 def _pairs(padding: Padding, rank: int) -> list[tuple[int, int]]:
     """`(before, after)` for each axis."""
-    items: list[Any] = list(padding)
+    items: list[Any] = list(padding) if isinstance(padding, Iterable) else [padding]
     if not any(item is None or isinstance(item, Sequence) for item in items):
         if len(items) % 2 or len(items) > 2 * rank:
-            raise ShapeError(f"pad: expected up to {rank} pairs of amounts, got {tuple(padding)}")
+            raise ShapeError(f"pad: expected up to {rank} pairs of amounts, got {padding}")
         pairs = list(zip(items[::2], items[1::2], strict=True))
         items = [None] * (rank - len(pairs)) + pairs[::-1]
-    if len(items) != rank:
+    if not one_pair_per_axis(items, rank):
         raise ShapeError(f"pad: expected a pair or None for each of {rank} axes, got {padding}")
     return [
         (integer("pad", "an amount", before), integer("pad", "an amount", after))

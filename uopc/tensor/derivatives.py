@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from uopc.dtype import dtypes
+from uopc.ir import symbolic
 from uopc.ir.ops import Ops
 
 Part = Callable[..., Any]
@@ -84,7 +85,7 @@ def _product_of_the_others(x: Any, axes: tuple[int, ...]) -> Any:
     """Those before times those after: dividing the whole product would fail on a zero."""
     order = [axis for axis in range(x.ndim) if axis not in axes] + list(axes)
     moved, last = x._permute(order), x.ndim - len(axes)
-    rows = moved._reshape((*moved.shape[:last], math.prod(moved.shape[last:])))
+    rows = moved._reshape((*moved.shape[:last], symbolic.product(moved.shape[last:])))
     before = rows._shifted(last, 1)._scan(Ops.MUL, last)
     after = rows._flip([last])._shifted(last, 1)._scan(Ops.MUL, last)._flip([last])
     return (before * after)._reshape(moved.shape)._permute([*map(order.index, range(x.ndim))])

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 from uopc.dtype import DType
 from uopc.errors import ArgumentError, ShapeError
 from uopc.ir import graph, symbolic
-from uopc.ir.uop import Dim, Shape, UOp
+from uopc.ir.uop import Dim, Shape, UOp, upper
 from uopc.tensor import layout, rearrange
 from uopc.tensor.activation import Activation
 from uopc.tensor.arguments import (
@@ -22,6 +22,7 @@ from uopc.tensor.arguments import (
     fixed,
     integer,
     one_of,
+    one_pair_per_axis,
     resized,
     shape_of,
     unpacked,
@@ -122,7 +123,7 @@ class Move(Activation):
 
     def shrink(self, arg: Sequence[tuple[Dim, Dim] | None]) -> Self:
         """A view of the `(start, stop)` range of each axis. None keeps the whole axis."""
-        if len(arg) != self.ndim:
+        if not one_pair_per_axis(arg, self.ndim):
             raise ShapeError(f"shrink: expected a range for each axis of {self.shape}, got {arg}")
         starts, sizes = [], []
         for bounds, whole in zip(arg, self.shape, strict=True):
@@ -179,6 +180,7 @@ class Move(Activation):
             )
         if not self.shape:
             return self._as_shape(shape).shrink_to(size)
+        step = min(step, upper(shape[axis]) + 1)  # Any longer step gives the same one window.
         return self._viewed(lambda x: graph.window(x, axis, size, step))
 
     def rearrange(self, formula: str, **sizes: int) -> Self:

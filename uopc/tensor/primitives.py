@@ -142,7 +142,12 @@ class Primitives(Differentiable):
     def _shifted(self, axis: int, fill: Number) -> Self:
         """Each element one place later on `axis`, with `fill` first."""
         shape = self.shape
-        if (size := fixed("shift", [shape[axis]])[0]) <= 1:
+        if not isinstance(size := shape[axis], int):  # A pad needs a fixed size.
+            earlier = self._positions(axis)._alu(Ops.SUB, 1)
+            is_first = earlier._alu(Ops.CMPLT, 0)
+            moved = self._gather(earlier._alu(Ops.MAX, 0), axis)
+            return is_first._alu(Ops.WHERE, self._const(fill), moved)
+        if size <= 1:
             return self._filled(fill)
         before = [int(other == axis) for other in range(len(shape))]
         return self._narrow(axis, 0, size - 1)._pad(before, shape, fill)
@@ -238,7 +243,7 @@ class Primitives(Differentiable):
 
     def _recur(self, factors: Self, axis: int) -> Self:
         """`y[i] = self[i] + factors[i] * y[i - 1]`, in doubling steps that share one kernel."""
-        (size,) = fixed("scan", [self.shape[axis]])
+        (size,) = fixed("logcumsumexp, or the gradient of cumprod", [self.shape[axis]])
 
         def build(total: UOp, factor: UOp) -> UOp:
             place = positions(total.shape, axis).cast(position_type(size))
