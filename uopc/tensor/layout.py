@@ -75,7 +75,8 @@ def offset_of(view: UOp) -> int:
     for step in view_steps(view):
         if step.op is Ops.SLICE:
             strides = strides_of(step.src[0]) or []
-            offset += sum(evaluate(start) * s for start, s in zip(step.src[1:], strides, strict=True))
+            starts = map(evaluate, step.src[1:])
+            offset += sum(start * stride for start, stride in zip(starts, strides, strict=True))
     return offset
 
 
@@ -85,6 +86,7 @@ def overlaps(view: UOp) -> bool:
         if step.op is Ops.EXPAND:
             return True
         if step.op is Ops.WINDOW and step.shape[step.arg.axis] != 1:
-            if (upper(step.shape[-1]) - 1) * step.arg.dilation >= step.arg.step:
+            reach = (upper(step.shape[-1]) - 1) * step.arg.dilation
+            if reach >= step.arg.step:
                 return True
     return False
