@@ -24,7 +24,7 @@ def parameters(function):
             listed.append(parameter.replace(annotation=parameter.empty))
     text = str(inspect.Signature(listed))
     for parameter in listed:
-        if inspect.isfunction(parameter.default):  # Its repr holds an address.
+        if callable(parameter.default):
             text = text.replace(repr(parameter.default), parameter.default.__name__)
     return text
 
@@ -67,7 +67,7 @@ def method_entries(cls):
 
 
 def module_entries(module, seen):
-    for name in module.__all__:
+    for name in sorted(module.__all__, key=str.lower):
         value = getattr(module, name)
         if inspect.ismodule(value) or seen.get(id(value)) == name:
             continue

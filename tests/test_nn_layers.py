@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from uopc import Context, Tensor, custom_gradient, jit, nn
+from uopc import Context, Tensor, Variable, custom_gradient, jit, nn
 from uopc.errors import GradientError, ShapeError
 
 RNG = np.random.default_rng(0)
@@ -72,6 +72,14 @@ def test_batch_norm_tracks_statistics_only_in_training(wrap):
     mean, variance = x.mean(0) * 7 / 8, (1 + 7 * x.var(0, ddof=1)) / 8
     close(norm(Tensor(x)), (x - mean) / np.sqrt(variance + 1e-5))
     assert layer.num_batches_tracked.item() == 3
+
+
+def test_batch_norm_takes_a_symbolic_batch():
+    layer, x = nn.BatchNorm(2, momentum=1), normal(8, 2)
+    with Context(TRAINING=1):
+        result = layer(Tensor(x)[: Variable("batch", 2, 8).bind(5)])
+    np.testing.assert_allclose(result.numpy(), standardized(x[:5], 0), atol=1e-5)
+    close(layer.running_var, x[:5].var(0, ddof=1))
 
 
 def test_cross_entropy_skips_ignored_labels():

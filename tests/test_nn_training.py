@@ -1,6 +1,7 @@
 """Optimisers, checkpoints, data sets and train.py."""
 
 import gzip
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -84,6 +85,29 @@ def test_state_is_found_through_containers_and_cycles():
     model.itself, model.tied, model.library = model, model.layers[0].weight, nn
     assert list(get_state_dict(model)) == ["layers.0.weight", "extra.scale", "tied"]
     assert len(get_parameters(model)) == 2
+
+
+def test_state_is_found_behind_jit_but_not_in_its_plans():
+    class Model:
+        def __init__(self):
+            self.layer = jit(nn.Linear(2, 2, bias=False))
+
+        @jit
+        def __call__(self, x):
+            return self.layer(x) + Tensor([1.0, 2.0])
+
+    model = Model()
+    for _ in range(2):
+        model(Tensor.ones(2))
+    assert list(get_state_dict(model)) == ["layer.weight"]
+
+
+def test_a_pickled_optimiser_and_schedule_stay_joined():
+    optimizer = nn.optim.SGD([Tensor([1.0])], lr=0.25)
+    twin, schedule = pickle.loads(pickle.dumps((optimizer, nn.optim.StepLR(optimizer, 1, 0.5))))
+    schedule.step()
+    descend(twin)
+    assert (twin.params[0].item(), optimizer.params[0].item()) == (0.75, 1)
 
 
 def test_every_dtype_and_shape_survives_a_file(tmp_path):

@@ -9,7 +9,6 @@ from uopc.dtype import dtypes, promote
 from uopc.errors import ShapeError
 from uopc.settings import current
 from uopc.tensor import Tensor, custom_gradient, no_grad
-from uopc.tensor.arguments import fixed
 
 __all__ = [
     "BatchNorm",
@@ -52,6 +51,11 @@ def _all_but_channels(x: Tensor) -> tuple[int, ...]:
     return (0, *range(2, x.ndim))
 
 
+def _values_per_channel(x: Tensor) -> int | Tensor:
+    count = math.prod(x.shape[:1] + x.shape[2:])
+    return count if isinstance(count, int) else Tensor(count)
+
+
 def _batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
     mean = x.mean(_all_but_channels(x))
     centred = x - _by_channel(mean, x)
@@ -62,7 +66,7 @@ def _batch_norm_gradient(
     grad: Tensor, _: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Two sums over the batch serve all three gradients."""
-    axes, count = _all_but_channels(x), math.prod(x.shape[:1] + x.shape[2:])
+    axes, count = _all_but_channels(x), _values_per_channel(x)
     mean, variance = _batch_statistics(x)
     centred, scale = x - _by_channel(mean, x), (variance + eps).rsqrt()
     by_bias, by_weight = grad.sum(axes), (grad * centred).sum(axes) * scale
@@ -118,12 +122,12 @@ class BatchNorm:
         return result.cast(x.dtype) if x.dtype.is_float else result
 
     def _track(self, x: Tensor) -> None:
-        count = math.prod(fixed("BatchNorm", x.shape[:1] + x.shape[2:]))
-        if count < 2:
+        count = _values_per_channel(x)
+        if isinstance(count, int) and count < 2:
             raise ShapeError(f"BatchNorm: training needs 2 or more values a channel, got {x.shape}")
         with no_grad():
             mean, variance = _batch_statistics(x)
-            unbiased = variance * (count / (count - 1))
+            unbiased = variance * count / (count - 1)
             for running, latest in (self.running_mean, mean), (self.running_var, unbiased):
                 blend = running * (1 - self.momentum) + latest * self.momentum
                 running.assign(blend.cast(running.dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import secrets
 import types
@@ -14,6 +15,7 @@ import numpy as np
 from uopc.dtype import dtypes, storage_type
 from uopc.errors import DTypeError, ShapeError
 from uopc.tensor import Tensor, no_grad
+from uopc.tensor.jit import jit
 
 __all__ = [
     "get_parameters",
@@ -34,6 +36,7 @@ _FILE_TYPES = {
     **{f"U{dtype.bitsize}": dtype for dtype in dtypes.uints},
 }
 _NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_MACHINERY = ("uopc.ir.", "uopc.tensor.")  # Such as the plans that a jitted method leaves behind.
 
 
 class MissingKeyError(KeyError, RuntimeError):
@@ -44,14 +47,17 @@ class MissingKeyError(KeyError, RuntimeError):
 
 
 def _members(obj: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(obj, jit):
+        obj = inspect.unwrap(obj)
     if isinstance(obj, Mapping):
         yield from obj.items()
     elif isinstance(obj, tuple) and hasattr(obj, "_asdict"):
         yield from obj._asdict().items()
     elif isinstance(obj, list | tuple):
         yield from enumerate(obj)
-    elif not isinstance(obj, _NOT_STATE):
-        yield from getattr(obj, "__dict__", {}).items()
+    elif not isinstance(obj, _NOT_STATE) and not type(obj).__module__.startswith(_MACHINERY):
+        if isinstance(attributes := getattr(obj, "__dict__", None), dict):
+            yield from attributes.items()
         for owner in type(obj).__mro__:
             for name, slot in vars(owner).items() if "__slots__" in vars(owner) else ():
                 if isinstance(slot, types.MemberDescriptorType) and hasattr(obj, name):
@@ -65,7 +71,7 @@ def get_state_dict(obj: Any, prefix: str = "", tensor_type: type = Tensor) -> di
     def visit(value: Any, path: str, enclosing: frozenset[int]) -> None:
         if isinstance(value, tensor_type):
             found[path.strip(".")] = value
-        elif id(value) not in enclosing and not hasattr(type(value), "__get__"):  # Not a function.
+        elif id(value) not in enclosing:
             for name, member in _members(value):
                 visit(member, f"{path}{name}.", enclosing | {id(value)})
 
@@ -156,9 +162,11 @@ def safe_save(
         )
     notes = {str(key): str(value) for key, value in (metadata or {}).items()}
     path = Path(fn).resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"safe_save: cannot write {fn}: {path.parent} is not a folder")
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        partial.touch()  # A folder that is missing or read-only fails here, as an OSError.
+        partial.touch()
         permissions = (path if path.exists() else partial).stat().st_mode
         safetensors.serialize_file(specs, partial, notes | {_VERSION_KEY: _VERSION})
         with partial.open("rb+") as file:
@@ -175,6 +183,7 @@ def safe_metadata(fn: str | os.PathLike[str]) -> dict[str, str]:
     """The metadata that was saved in a safetensors file."""
     import safetensors
 
+    Path(fn).open("rb").close()  # Python's errors name the file, and the package's do not.
     try:
         with safetensors.safe_open(os.fspath(fn), framework="numpy") as file:
             notes = dict(file.metadata() or {})

@@ -152,6 +152,8 @@ def correlate(x: T, y: T, geometry: Geometry) -> T:
 
 def _check(op: str, x: T, weight: T, bias: T | None, groups: int, transposed: bool) -> None:
     require_tensors(op, weight=weight)
+    if bias is not None:
+        require_tensors(op, bias=bias)
     shapes = f"{op}: input {x.shape}, weight {weight.shape}, groups={groups}"
     if weight.ndim < 3 or x.ndim not in (weight.ndim, weight.ndim - 1):
         raise ShapeError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +9,7 @@ from uopc.errors import ShapeError
 from uopc.ir import graph
 from uopc.ir.ops import Ops, Window
 from uopc.ir.uop import Shape, UOp
-from uopc.tensor.arguments import fixed
+from uopc.tensor.arguments import fixed, integer
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]]
@@ -37,7 +36,9 @@ class Sweep(NamedTuple):
 
 
 def per_axis(op: str, name: str, given: Sizes, count: int, least: int = 1) -> tuple[int, ...]:
-    sizes = tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))
+    sizes = tuple(
+        [integer(op, name, n) for n in (given if isinstance(given, Sequence) else [given])]
+    )
     if len(sizes) not in (1, count) or any(size < least for size in sizes):
         raise ShapeError(
             f"{op}: expected 1 or {count} sizes of {least} or more for {name}: {given}"
@@ -49,10 +50,10 @@ def paddings(op: str, given: Padding, count: int) -> list[tuple[int, int]]:
     """A (before, after) pair for each axis. A flat list of pairs starts from the last axis."""
     items: list[Any] = list(given) if isinstance(given, Sequence) else [given]
     if len(items) == count and all(isinstance(item, Sequence) and len(item) == 2 for item in items):
-        return [(operator.index(before), operator.index(after)) for before, after in items]
+        return paddings(op, [side for pair in items[::-1] for side in pair], count)
     if isinstance(given, str) or len(items) not in (1, count, 2 * count):
         raise ShapeError(f"{op}: expected 1, {count} or {2 * count} sizes for padding: {given!r}")
-    sizes = list(map(operator.index, items))
+    sizes = [integer(op, "padding", item) for item in items]
     if len(sizes) == 2 * count:
         return list(zip(sizes[::2], sizes[1::2], strict=True))[::-1]
     return [(size, size) for size in (sizes * count)[:count]]

@@ -16,8 +16,7 @@ from uopc.tensor.random import Generator, Random
 class Tensor(Loss):
     """An array that is computed when its value is needed, and that records gradients.
 
-    `Tensor(data, device=None, dtype=None, requires_grad=None)` copies a number, nested lists, a
-    NumPy array, bytes or anything that has `__dlpack__`.
+    It copies `data`: a number, nested lists, a NumPy array, bytes or anything with `__dlpack__`.
     """
 
     __slots__ = ()

@@ -30,9 +30,8 @@ def _cosine(start: Tensor | float, end: Tensor | float, progress: Tensor) -> Ten
 
 
 class _Schedule:
-    def __init__(self, optimizer: Optimizer, rate: Callable[[Tensor, Tensor], Tensor]) -> None:
-        """`rate(initial rate, steps so far)` gives the rate."""
-        self._rate, self.rates = rate, _rates(optimizer)
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.rates = _rates(optimizer)
         self.initial_rates = [lr.detach().clone().is_param_(False) for lr in self.rates]
         self.steps = lasting((1,), 0, dtypes.int64)
         self._write_rates()
@@ -47,30 +46,41 @@ class _Schedule:
             for lr, initial in zip(self.rates, self.initial_rates, strict=True):
                 lr.assign(self._rate(initial, self.steps.cast(lr.dtype)))
 
+    def _rate(self, initial: Tensor, steps: Tensor) -> Tensor:
+        raise NotImplementedError
+
 
 class LambdaLR(_Schedule):
     """The initial rate times `lr_lambda(steps)`, where `steps` is a float tensor."""
 
     def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[Tensor], Tensor | float]) -> None:
-        super().__init__(optimizer, lambda initial, steps: initial * lr_lambda(steps))
+        self.lr_lambda = lr_lambda
+        super().__init__(optimizer)
+
+    def _rate(self, initial: Tensor, steps: Tensor) -> Tensor:
+        return initial * self.lr_lambda(steps)
 
 
-class StepLR(LambdaLR):
+class StepLR(_Schedule):
     """Multiplies the rate by `gamma` once in every `step_size` steps."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
         _require_positive("StepLR", step_size=step_size)
-        super().__init__(optimizer, lambda steps: gamma ** (steps / step_size).floor())
+        self.step_size, self.gamma = step_size, gamma
+        super().__init__(optimizer)
+
+    def _rate(self, initial: Tensor, steps: Tensor) -> Tensor:
+        return initial * self.gamma ** (steps / self.step_size).floor()
 
 
-class ExponentialLR(LambdaLR):
+class ExponentialLR(StepLR):
     """Multiplies the rate by `gamma` at every step."""
 
     def __init__(self, optimizer: Optimizer, gamma: float) -> None:
-        super().__init__(optimizer, lambda steps: gamma**steps)
+        super().__init__(optimizer, 1, gamma)
 
 
-class LinearLR(LambdaLR):
+class LinearLR(_Schedule):
     """Scales the rate by a factor that goes from one value to another in `total_iters` steps."""
 
     def __init__(
@@ -81,10 +91,12 @@ class LinearLR(LambdaLR):
         total_iters: int = 5,
     ) -> None:
         _require_positive("LinearLR", total_iters=total_iters)
-        change = end_factor - start_factor
-        super().__init__(
-            optimizer, lambda steps: start_factor + change * (steps / total_iters).minimum(1)
-        )
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer)
+
+    def _rate(self, initial: Tensor, steps: Tensor) -> Tensor:
+        progress = (steps / self.total_iters).minimum(1)
+        return initial * (self.start_factor + (self.end_factor - self.start_factor) * progress)
 
 
 class CosineAnnealingLR(_Schedule):
@@ -95,15 +107,16 @@ class CosineAnnealingLR(_Schedule):
     ) -> None:
         if not 0 <= warmup_steps < T_max:
             raise ArgumentError(
-                f"CosineAnnealingLR: expected 0 <= warmup_steps < T_max, "
+                "CosineAnnealingLR: expected 0 <= warmup_steps < T_max, "
                 f"got {warmup_steps} and {T_max}"
             )
+        self.T_max, self.eta_min, self.warmup_steps = T_max, eta_min, warmup_steps
+        super().__init__(optimizer)
 
-        def rate(initial: Tensor, steps: Tensor) -> Tensor:
-            falling = _cosine(initial, eta_min, (steps - warmup_steps) / (T_max - warmup_steps))
-            return falling * ((steps + 1) / (warmup_steps + 1)).minimum(1)
-
-        super().__init__(optimizer, rate)
+    def _rate(self, initial: Tensor, steps: Tensor) -> Tensor:
+        progress = (steps - self.warmup_steps) / (self.T_max - self.warmup_steps)
+        warmth = ((steps + 1) / (self.warmup_steps + 1)).minimum(1)
+        return _cosine(initial, self.eta_min, progress) * warmth
 
 
 class OneCycleLR(_Schedule):
@@ -118,14 +131,16 @@ class OneCycleLR(_Schedule):
         div_factor: float = 25.0,
         final_div_factor: float = 1e4,
     ) -> None:
-        _require_positive("OneCycleLR", total_steps=total_steps, div_factor=div_factor)
+        divisors = {"div_factor": div_factor, "final_div_factor": final_div_factor}
+        _require_positive("OneCycleLR", total_steps=total_steps, **divisors)
         if not 0 <= pct_start < 1:
             raise ArgumentError(f"OneCycleLR: pct_start must be in [0, 1), got {pct_start}")
-        first, peak = max_lr / div_factor, pct_start * total_steps - 1
+        self.max_lr, self.first_lr = max_lr, max_lr / div_factor
+        self.last_lr = self.first_lr / final_div_factor
+        self.peak_step, self.last_step = pct_start * total_steps - 1, total_steps - 1
+        super().__init__(optimizer)
 
-        def rate(_: Tensor, steps: Tensor) -> Tensor:
-            progress = (steps - peak) / (total_steps - 1 - peak)
-            falling = _cosine(max_lr, first / final_div_factor, progress)
-            return (steps < peak).where(_cosine(first, max_lr, steps / peak), falling)
-
-        super().__init__(optimizer, rate)
+    def _rate(self, initial: Tensor, steps: Tensor) -> Tensor:
+        rising = _cosine(self.first_lr, self.max_lr, steps / self.peak_step)
+        progress = (steps - self.peak_step) / (self.last_step - self.peak_step)
+        return (steps < self.peak_step).where(rising, _cosine(self.max_lr, self.last_lr, progress))
