@@ -58,14 +58,19 @@ def trainer(model: GPT, steps: int, lr: float = 3e-3) -> Callable[[Tensor], Tens
 def generate(model: GPT, prompt: bytes, count: int, temperature: float) -> bytes:
     @jit
     @no_grad()
-    def next_byte(ids: Tensor) -> Tensor:
-        return (model(ids)[0, -1] / temperature).softmax().multinomial()
+    def next_byte(ids: Tensor, last: Tensor) -> Tensor:
+        return (model(ids)[0, last] / temperature).softmax().multinomial()
 
     text = prompt
     for _ in range(count):
-        recent = text.rjust(model.context)[-model.context :]  # One length needs only one plan.
-        text += bytes([int(next_byte(Tensor([list(recent)])))])
+        recent = text[-model.context :]
+        ids = Tensor([list(recent.ljust(model.context))])  # One length needs only one plan.
+        text += bytes([int(next_byte(ids, Tensor(len(recent) - 1)))])
     return text
+
+
+def default_text() -> bytes:
+    return b" ".join(" ".join(topics.values()).encode().split())
 
 
 def main() -> None:
@@ -83,7 +88,7 @@ def main() -> None:
     Tensor.manual_seed(args.seed)
     model = GPT()
     try:
-        text = Tensor(args.text.read_bytes() if args.text else "\n".join(topics.values()).encode())
+        text = Tensor(args.text.read_bytes() if args.text else default_text())
     except OSError as error:
         parser.error(str(error))
     if len(text) <= model.context:
@@ -94,7 +99,7 @@ def main() -> None:
         starts = Tensor.randint(BATCH, 1, high=len(text) - model.context)
         loss = step(text[starts + Tensor.arange(model.context + 1)].int())
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
-    sample = generate(model, args.prompt.encode(), args.length, args.temperature)
+    sample = generate(model, args.prompt.encode() or b" ", args.length, args.temperature)
     print(sample.decode(errors="replace"))
 
 
