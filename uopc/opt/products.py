@@ -24,7 +24,9 @@ from uopc.target import Target
 
 # In cycles, per element.
 _PACK_CONTIGUOUS, _PACK_TRANSPOSED, _SCATTERED, _STREAMED = 0.3, 0.5, 1.5, 0.12
-_FMA_LATENCY = 4
+_FMA_LATENCY = 4.5  # With some slack: a tile that only just covers it stalls.
+_LINE, _PER_LINE = 64, 2.0  # Bytes, and the cycles to bring them from the second-level cache.
+_LARGEST_PACK = 1 << 22
 _TASK_CYCLES = 6000  # Less is not worth waking a thread for.
 _LONGEST_SUM, _SUM_BLOCK = 2048, 512
 
@@ -33,11 +35,7 @@ class Side(NamedTuple):
     value: UOp
     axes: list[UOp]  # The loops that only this operand reads.
     access: UOp | None  # Its load, if that is from a buffer.
-
-    def stride(self, rng: UOp) -> int | None:
-        loads = [n for n in toposort([self.value], _within_block) if n.op is Ops.LOAD]
-        strides = [stride(node.src[1], rng) for node in loads if rng in node.ranges]
-        return None if None in strides else max((abs(s or 0) for s in strides), default=0)
+    strides: dict[UOp, int | None]  # The longest among its loads, or None if it varies.
 
 
 class Tile(NamedTuple):
@@ -63,16 +61,20 @@ def sides_of(kernel: Kernel, block: UOp) -> tuple[Side, Side] | None:
             return None
         only = [rng for rng in kernel.order if rng in (value.ranges - other.ranges) & block.ranges]
         loads = [n for n in toposort([value], _within_block) if n.op is Ops.LOAD]
+        strides: dict[UOp, int | None] = {}
+        for rng in kernel.order:
+            steps = [stride(node.src[1], rng) for node in loads]
+            strides[rng] = None if None in steps else max((abs(s or 0) for s in steps), default=0)
         loads = [n for n in loads if n.src[0].op is Ops.PARAM and n.ranges == value.ranges]
         axes = [rng for rng in only if rng.arg.type is AxisType.LOOP and not rng.arg.ordered]
-        sides.append(Side(value, axes, loads[0] if loads else None))
+        sides.append(Side(value, axes, loads[0] if loads else None, strides))
     return (sides[0], sides[1]) if sides[0].axes or sides[1].axes else None
 
 
 def _pack_cost(side: Side, axis: UOp) -> float:
-    if side.stride(axis) == 1:
+    if side.strides[axis] == 1:
         return _PACK_CONTIGUOUS
-    can_transpose = any(side.stride(r) == 1 and size_of(r) >= 8 for r in side.value.ranges)
+    can_transpose = any(side.strides[r] == 1 and size_of(r) >= 8 for r in side.value.ranges)
     return _PACK_TRANSPOSED if can_transpose else _SCATTERED
 
 
@@ -92,6 +94,8 @@ def _tiles(kernel: Kernel, block: UOp, target: Target) -> Iterator[Tile]:
     results, depth = volume(block.ranges), volume(own_ranges(block))
     others = [b for b in kernel.blocks[:-1] if block not in toposort([b]) or b.op is Ops.FOLD]
     taken = {rng for other in others if other is not block for rng in other.ranges}
+    inner = _sum_order(block)[-1]
+    bounded = {rng for guard in own_guards(block) for rng in guard.counters}
     for vectors, rows in sides[::-1], sides:
         for axis in reversed([rng for rng in vectors.axes if rng not in taken]):
             accesses = [n for n in body_of(kernel.owners[axis]) if n.op in (Ops.LOAD, Ops.STORE)]
@@ -102,19 +106,41 @@ def _tiles(kernel: Kernel, block: UOp, target: Target) -> Iterator[Tile]:
             for count in (2, 4, 1):
                 most = min((target.vector_registers - count - 1) // count, 12)
                 for row_axes in _row_tiles(rows, most):
-                    steps = _tile_cycles(axis, width, count, row_axes)
+                    lines = _lines_per_step(rows, row_axes, inner) + count * target.vector_bytes / _LINE
+                    steps = _tile_cycles(axis, width, count, row_axes, lines)
+                    steps *= 1 + (axis in bounded) + any(rng in bounded for rng, _ in row_axes) / 2
                     covered = size_of(axis) * volume(rng for rng, _ in row_axes)
                     cycles = fixed + steps * (depth + 4) * results / covered
                     yield Tile(vectors, rows, axis, count * width, row_axes, cycles)
 
 
-def _tile_cycles(axis: UOp, width: int, count: int, rows: Sequence[tuple[UOp, int]]) -> float:
+def _sum_order(block: UOp) -> list[UOp]:
+    """As in memory, unless the innermost loop would be too short to run well."""
+    loops = list(own_ranges(block))
+    if size_of(loops[-1]) < 8:
+        loops.append(loops.pop(loops.index(max(reversed(loops), key=size_of))))
+    return loops
+
+
+def _lines_per_step(rows: Side, row_axes: Sequence[tuple[UOp, int]], inner: UOp) -> float:
+    """The cache lines of the row side that each step of the sum is the first to read."""
+
+    def lines(rng: UOp) -> float:
+        step = rows.strides[rng]
+        return 1.0 if step is None else min(step * rows.value.dtype.itemsize / _LINE, 1.0)
+
+    return lines(inner) * math.prod(1 + (count - 1) * lines(rng) for rng, count in row_axes)
+
+
+def _tile_cycles(
+    axis: UOp, width: int, count: int, rows: Sequence[tuple[UOp, int]], lines: float
+) -> float:
     """Cycles per step of the sum, for all the tiles along these axes. Tails have fewer rows."""
     shapes = [[(size_of(rng) // n, n), (1, size_of(rng) % n)] for rng, n in rows]
     total = 0.0
     for parts in itertools.product(*shapes):
         if height := math.prod(n for _, n in parts):
-            busy = max(count * height / 2, (count + height) / 2 * 1.1, _FMA_LATENCY)
+            busy = max(count * height / 2, (count + height) / 2 * 1.1, _FMA_LATENCY, lines * _PER_LINE)
             total += math.prod(times for times, _ in parts) * (busy + 0.1)
     return total * ceil_div(size_of(axis), count * width)
 
@@ -123,8 +149,8 @@ def _is_far_apart(rows: Side, block: UOp) -> bool:
     """Whether each step of the sum reads a line that shares its cache set with many others."""
     if rows.access is None or volume(rows.value.ranges) > length_of(rows.access.src[0]):
         return False
-    inner = own_ranges(block)[-1]
-    return (rows.stride(inner) or 0) * rows.value.dtype.itemsize >= 512 and size_of(inner) >= 64
+    inner = _sum_order(block)[-1]
+    return (rows.strides[inner] or 0) * rows.value.dtype.itemsize >= 512 and size_of(inner) >= 64
 
 
 def best_tile(kernel: Kernel, block: UOp, target: Target) -> Tile | None:
@@ -135,7 +161,7 @@ def best_tile(kernel: Kernel, block: UOp, target: Target) -> Tile | None:
     width = target.vector_bytes // block.dtype.itemsize
     results, depth = volume(block.ranges), volume(own_ranges(block))
     inner = own_ranges(block)[-1]
-    if tile.vectors.stride(inner) == tile.rows.stride(inner) == 1 and len(kernel.blocks) == 2:
+    if tile.vectors.strides[inner] == tile.rows.strides[inner] == 1 and len(kernel.blocks) == 2:
         steps = depth / size_of(inner) * ceil_div(size_of(inner), width)
         if results * (steps * 0.7 + 4) < tile.cycles:
             return None
@@ -145,38 +171,44 @@ def best_tile(kernel: Kernel, block: UOp, target: Target) -> Tile | None:
 def schedule_product(sketch: Sketch, block: UOp, tile: Tile) -> None:
     """For a kernel that is one product and elementwise work on its result."""
     kernel, target, axis = sketch.kernel, sketch.target, tile.axis.arg.id
-    sums, depth = ids(own_ranges(block)), volume(own_ranges(block))
-    rows = ids(tile.rows.axes)
+    sums, depth = ids(_sum_order(block)), volume(own_ranges(block))
+    rows = ids(sorted(tile.rows.axes, key=lambda rng: -(tile.rows.strides[rng] or 0)))
     shared = [n for n in ids(own_ranges(kernel.ast)) if n not in rows and n != axis]
-    pack_rows = _is_far_apart(tile.rows, block)
     sketch.split(OptOps.UPCAST, axis, _fitted(tile))
     for rng, count in tile.row_axes:
         sketch.split(OptOps.UPCAST, rng.arg.id, count)
     row_tiles = math.prod(map(sketch.size, rows))
+    pack_rows = _is_far_apart(tile.rows, block) and sketch.size(axis) > 2
 
     outer_sums: list[int] = []
     if depth > _LONGEST_SUM and row_tiles > 1:
         outer_sums, sums = _block_the_sum(sketch, sums)
     in_panel = math.prod(map(sketch.size, sums)) * tile.lanes * block.dtype.itemsize
     widest = max(target.l2_bytes // 2 // in_panel, 1)
-    panel, parts = _share_out(sketch, tile, math.prod(map(sketch.size, shared)), row_tiles, widest)
-    panels, in_a_panel = sketch.tile(axis, panel)
+    batches = math.prod(map(sketch.size, shared))
+    share = _share_out(sketch, tile, batches, row_tiles, widest, pack_rows)
+    panels, in_a_panel = sketch.tile(axis, share.panel)
     sketch.reorder([*shared, panels, *outer_sums, *rows, in_a_panel, *sums])
-    if parts:
+    if share.threaded:
         sketch.thread(shared, 8 * target.threads)
-        sketch.split(OptOps.THREAD, panels, sketch.size(panels))
-        sketch.thread(rows, parts)
+        sketch.split(OptOps.THREAD, panels, share.groups)
+        sketch.thread(rows, share.parts)
 
-    live_rows, inner_sums = sketch.live(rows), list(sums)
-    in_order = tile.vectors.stride(tile.axis) == 1
+    live_rows = sketch.live(rows)
+    in_order = tile.vectors.strides[tile.axis] == 1
     if live_rows and (row_tiles > 2 or not in_order):
-        pack(sketch, tile.vectors, inner_sums, live_rows[0])
-    elif not in_order and tile.vectors.stride(own_ranges(block)[-1]) == 1:
+        pack(sketch, tile.vectors, sums, live_rows[0])
+    elif not in_order and tile.vectors.strides[_sum_order(block)[-1]] == 1:
         sketch.split(OptOps.UNROLL, sums[-1], 4)  # Transposes in registers, as it goes.
         return
-    if pack_rows and in_a_panel is not None and sketch.size(in_a_panel) > 1:
-        pack(sketch, tile.rows, inner_sums, in_a_panel)
-    unroll_the_sum(sketch, sums, tile.cycles)
+    if pack_rows:
+        size = volume(tile.rows.value.ranges) * block.dtype.itemsize // batches // share.parts
+        outside = [panels] if size <= _LARGEST_PACK and not outer_sums else []
+        for level in sketch.live([*outside, *rows, in_a_panel])[:1]:
+            pack(sketch, tile.rows, sums, level)
+    # Windows overlap from step to step, and their shared loads would crowd the registers.
+    if not any(tile.rows.strides[rng] == tile.rows.strides[_sum_order(block)[-1]] for rng, _ in tile.row_axes):
+        unroll_the_sum(sketch, sums, tile.cycles)
 
 
 def _fitted(tile: Tile) -> int:
@@ -197,31 +229,40 @@ def _block_the_sum(sketch: Sketch, sums: list[int]) -> tuple[list[int], list[int
     return [], sums
 
 
-def _share_out(sketch: Sketch, tile: Tile, batches: int, row_tiles: int, widest: int) -> tuple[int, int]:
-    """The tiles in a panel, and the parts that rows are cut into (0 for no threads at all).
+class Share(NamedTuple):
+    panel: int  # The tiles along the vector axis that are packed together.
+    groups: int  # Panels are divided among this many tasks,
+    parts: int  # and rows among this many.
+    threaded: bool = True
 
-    Each task packs its own panel and streams its own rows, so more tasks cost more in total.
-    """
+
+def _share_out(
+    sketch: Sketch, tile: Tile, batches: int, row_tiles: int, widest: int, pack_rows: bool
+) -> Share:
+    """Each task packs for itself, so more tasks balance better but cost more in total."""
     threads, columns = sketch.target.threads, sketch.size(tile.axis.arg.id)
-    packing = volume(tile.vectors.value.ranges) * _pack_cost(tile.vectors, tile.axis)
-    streaming = volume(tile.rows.value.ranges) * _STREAMED
     if threads == 1 or tile.cycles < 2 * _TASK_CYCLES:
-        return min(widest, columns), 0
+        return Share(ceil_div(columns, ceil_div(columns, widest)), 1, 1, threaded=False)
+    packing = volume(tile.vectors.value.ranges) * _pack_cost(tile.vectors, tile.axis)
+    row_elements = volume(tile.rows.value.ranges)
 
-    def cycles(choice: tuple[int, int]) -> float:
-        panel, parts = choice
-        panels = ceil_div(columns, panel)
-        tasks = batches * panels * parts
-        padding = panel * panels / columns * ceil_div(row_tiles, parts) * parts / row_tiles
-        total = tile.cycles + packing * (parts - 1) + streaming * panels + tasks * _TASK_CYCLES / 20
-        longest = total / tasks * padding
+    def cycles(share: Share) -> float:
+        panels, tasks = ceil_div(columns, share.panel), batches * share.groups * share.parts
+        total = tile.cycles + packing * (share.parts - 1) + tasks * _TASK_CYCLES / 20
+        total += row_elements * (_STREAMED * panels + _PACK_TRANSPOSED * share.groups * pack_rows)
+        longest = total / batches * ceil_div(row_tiles, share.parts) / row_tiles
+        longest *= min(share.panel * ceil_div(panels, share.groups) / columns, 1)
         # Threads never start together or run equally fast, so one waits for part of a task.
-        return max(total / threads, longest * (tasks // threads)) + longest * (0.5 if tasks % threads else 0.15)
+        waiting = longest * (0.6 if tasks % threads else 0.12)
+        return max(total / threads, longest * max(tasks // threads, 1)) + waiting
 
-    panels = {ceil_div(columns, count) for count in range(1, min(columns, 8 * threads) + 1)}
-    panels = {min(panel, widest) for panel in panels | {1, 2, 4, 8, 16}}
-    parts = [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128) if n <= min(row_tiles, 4 * threads)]
-    return min(itertools.product(sorted(panels, reverse=True), parts), key=cycles)
+    counts = [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128) if n <= 8 * threads]
+    shares = []
+    for groups in [n for n in counts if n <= columns]:
+        panel = ceil_div(columns, groups * ceil_div(columns, groups * widest))
+        groups = min(groups, ceil_div(columns, panel))
+        shares += [Share(panel, groups, parts) for parts in counts if parts <= row_tiles]
+    return min(shares, key=cycles)
 
 
 def pack(sketch: Sketch, side: Side, sums: Sequence[int], level: int) -> None:
@@ -271,7 +312,8 @@ def schedule_chain(sketch: Sketch, products: Sequence[UOp], tile: Tile) -> list[
         sketch.split(OptOps.UPCAST, rng.arg.id, min(count, *(_fitted(c) - 1 for _, c in plans)))
     if target.threads > 1 and tile.cycles > _TASK_CYCLES:
         outer = [rng for rng in sketch.loops_of(sketch.kernel.ast) if rng.arg.id not in done]
-        batches = [n for n in ids(outer) if n not in rows]
+        read_by_all = set.intersection(*[set(ids(block.ranges)) for block in products])
+        batches = [n for n in ids(outer) if n not in rows and n in read_by_all]
         tasks = math.prod(map(sketch.size, batches))
         sketch.thread(batches, 8 * target.threads)
         sketch.thread(rows, ceil_div(2 * target.threads, tasks))

@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from uopc.dtype import INDEX, dtypes
-from uopc.ir.ops import ELEMENTARY, ELEMENTWISE, MOVEMENT, Ops
+from uopc.dtype import INDEX
+from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, MOVEMENT, Ops
 from uopc.ir.uop import UOp, capacity, upper
 
 PER_BYTE = 1.5  # To move a byte to or from memory.
 PER_KERNEL = 4000.0
-_LARGEST_CONE = 48
+_LARGEST_CONE, _MOST_SHARES = 48, 4
 _SMALL_OPERAND_BYTES = 1 << 16
+_THIN = 128
 _WORK = {Ops.CAST: 0.25, Ops.BITCAST: 0.0, Ops.DIV: 4.0, Ops.SQRT: 4.0, Ops.IDIV: 12.0}
 _WORK |= {Ops.MOD: 12.0, Ops.PAD: 2.0, Ops.UNWINDOW: 8.0, Ops.GATHER: 4.0}
 _WORK |= dict.fromkeys(ELEMENTARY, 16.0)
@@ -39,7 +40,7 @@ def _operand(x: UOp, moves: Sequence[UOp]) -> Operand:
         elif step.op is Ops.RESHAPE:
             varying = _reshaped(varying, step)
         elif step.op in (Ops.WINDOW, Ops.UNWINDOW) or not step.src[0].shape:
-            varying = [True] * len(step.shape)
+            varying = [size != 1 and bool(step.src[0].shape) for size in step.shape]
     windowed = any(step.op is Ops.WINDOW for step in steps)
     return Operand(frozenset(axis for axis, varies in enumerate(varying) if varies), windowed)
 
@@ -86,16 +87,17 @@ def chains(total: UOp) -> bool:
     batch = math.prod(shape[axis] for axis in left & right if axis not in total.arg.axes)
     sizes = [math.prod(shape[axis] for axis in axes) // batch for axes in (left, right)]
     small = sizes[1] * total.dtype.itemsize <= _SMALL_OPERAND_BYTES
-    long = max(shape[axis] for axis in total.arg.axes)
-    narrow = sizes[1] // long <= 256 and sizes[0] >= 4 * sizes[1]
-    return small or batch > 1 or narrow or capacity(total.shape) // batch >= 2 * sum(sizes)
+    depth = math.prod(shape[axis] for axis in total.arg.axes)
+    rows, columns = (size // depth for size in sizes)
+    thin = min(depth, columns) <= _THIN and 2 * min(depth, columns) <= rows
+    return small or batch > 1 or thin
 
 
 def is_free(node: UOp) -> bool:
     """Arithmetic on indices, which is never stored: it may turn into loop bounds."""
-    return node.dtype is INDEX or (node.dtype is dtypes.bool and node.op in ELEMENTWISE and (
-        node.src[0].dtype is INDEX
-    ))  # fmt: skip
+    while node.op is Ops.AND and node.src[1].op in COMPARISONS and node.src[1].src[0].dtype is INDEX:
+        node = node.src[0]
+    return node.dtype is INDEX or (node.op in COMPARISONS and node.src[0].dtype is INDEX)
 
 
 def traffic(node: UOp) -> float:
@@ -108,17 +110,20 @@ class Costs:
     def __init__(self, nodes: Sequence[UOp], stored: Collection[UOp]) -> None:
         self._cones: dict[UOp, frozenset[UOp] | None] = {}  # None when it is very large.
         self._stored = stored
-        self.reduction: dict[UOp, UOp] = {}  # The REDUCE that feeds this value and nothing else.
+        self.reduction: dict[UOp, UOp] = {}  # The REDUCE that is used only by way of this value.
         readers = Counter(source for node in nodes for source in set(node.src))
+        # Each value divides its share of a reduction among its readers.
+        shares: dict[UOp, dict[UOp, float]] = {}
         for node in nodes:
             self._cones[node] = self._cone(node)
-            if node.op is Ops.REDUCE:
-                self.reduction[node] = node
-            elif node.op in ELEMENTWISE or node.op in (Ops.RESHAPE, Ops.PERMUTE):
-                for source in node.src:
-                    exclusive = readers[source] == 1 and source not in stored
-                    if exclusive and source in self.reduction and (source.shape or not node.shape):
-                        self.reduction[node] = self.reduction[source]
+            mine = shares[node] = {node: 1.0} if node.op is Ops.REDUCE else {}
+            if node.op in ELEMENTWISE or node.op in (Ops.RESHAPE, Ops.PERMUTE):
+                for source in dict.fromkeys(node.src):
+                    if source not in stored and (source.shape or not node.shape):
+                        for total, share in list(shares[source].items())[-_MOST_SHARES:]:
+                            mine[total] = mine.get(total, 0) + share / readers[source]
+            if whole := [total for total, share in mine.items() if math.isclose(share, 1)]:
+                self.reduction[node] = max(whole, key=lambda total: capacity(total.src[0].shape))
 
     def _is_boundary(self, node: UOp) -> bool:
         return node in self._stored or node.op in (Ops.PARAM, Ops.REDUCE)

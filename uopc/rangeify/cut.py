@@ -100,6 +100,8 @@ class Cutter:
         if once:
             return True
         work, reads = self._costs.work(node), self._costs.reads(node)
+        if not reads and work < 4:  # From indices alone: cheaper than a load, in any layout.
+            return True
         inlined = evaluations * work + len(uses) * reads
         if len(uses) == 1:
             kept = size * (work + 2) + reads + (0 if len(places) > 1 else 2 * traffic(node))
@@ -125,6 +127,8 @@ class Cutter:
                 return False
         if product_operands(node) is None:
             return True
+        if len(draft.writes) > 2:  # Tiles would cut its many streams into short stretches.
+            return False
         innermost = path[-1] if path else None
         is_leaf_loop = not any(
             other[:-1] == path and other[-1].arg.type is not AxisType.REDUCE
@@ -162,6 +166,8 @@ class Cutter:
                 break
         else:
             return False
+        if any(p.index[axis].op not in (Ops.RANGE, Ops.CONST) for p in points for axis in axes):
+            return False  # It is not a row that is read again, and a stage would fix the layout.
         work = capacity((node if reduction is None else reduction.src[0]).shape)
         serial = volume(path) < _FEWEST_ROWS and max(work, volume(draft.ranges)) > _SERIAL_WORK
         if serial or row * node.dtype.itemsize > _LARGEST_STAGE_BYTES:

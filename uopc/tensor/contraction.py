@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias, TypeVar
 
 from uopc.dtype import DType, DTypeLike, promote, to_dtype
@@ -42,21 +42,25 @@ def _aligned(x: UOp, labels: Labels, order: Sequence[Hashable], shape: Shape) ->
     return graph.expand(graph.reshape(x, tuple([sizes.get(label, 1) for label in order])), shape)
 
 
+def position(label: Hashable, labels: Sequence[Hashable], shape: Shape) -> UOp:
+    """The index along an axis. The compiler turns comparisons of these into loop bounds."""
+    if label not in labels:
+        return const(0)
+    return _aligned(graph.iota(shape[labels.index(label)]), (label,), labels, shape)
+
+
 def causal_mask(labels: Sequence[Hashable], shape: Shape) -> UOp:
-    """Compared as indices, so that the compiler can turn it into a loop bound."""
-
-    def position(label: str) -> UOp:
-        if label not in labels:
-            return const(0)
-        return _aligned(graph.iota(shape[labels.index(label)]), (label,), labels, shape)
-
-    return position(KEY) <= position(QUERY)
+    return position(KEY, labels, shape) <= position(QUERY, labels, shape)
 
 
 def product(
-    a: UOp, left: Labels, b: UOp, right: Labels, out: Labels, shape: Shape, causal: bool = False
-) -> UOp:
-    """Sums `a * b` into the axes `out` of `shape`. Axes of size 1 broadcast, or are summed into."""
+    a: UOp, left: Labels, b: UOp, right: Labels, out: Labels, shape: Shape, causal: bool = False,
+    visible: Callable[[Labels, Shape], UOp] | None = None,
+) -> UOp:  # fmt: skip
+    """Sums `a * b` into the axes `out` of `shape`. Axes of size 1 broadcast, or are summed into.
+
+    `visible` gives a mask, from `position`s, of the terms that count.
+    """
     sizes: dict[Hashable, Dim] = {
         label: size
         for label, size in zip(left + right, a.shape + b.shape, strict=True)
@@ -68,6 +72,8 @@ def product(
     terms = _aligned(a, left, order, whole) * _aligned(b, right, order, whole)
     if causal and KEY in sizes:
         terms = causal_mask(order, whole).where(terms, 0)
+    if visible is not None:
+        terms = visible(tuple(order), whole).where(terms, 0)
     total = graph.reduce(terms, Ops.ADD, range(len(kept), len(order)))
     total = graph.reshape(total, tuple([sizes[label] if label in kept else 1 for label in out]))
     return graph.expand(total, shape)

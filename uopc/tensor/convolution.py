@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 from uopc.dtype import DType, DTypeLike
@@ -15,6 +16,7 @@ from uopc.tensor.contraction import (
     T,
     accumulator,
     has_history,
+    position,
     product,
     require_tensors,
     result_type,
@@ -31,6 +33,8 @@ from uopc.tensor.sweep import (
     sweeps_over,
     windows_of,
 )
+
+_TILE_ROWS = 16
 
 
 class Geometry(NamedTuple):
@@ -96,6 +100,31 @@ def _phased(weight: UOp, rounds: Sequence[int], phases: Sequence[int]) -> UOp:
     return graph.slice_(weight, starts, weight.shape, steps)
 
 
+def _off_the_padding(
+    sweeps: Sequence[Sweep], places: Labels, taps: Labels, batch: int
+) -> Callable[[Labels, Shape], UOp] | None:
+    """A mask of the taps that meet data, on the axes where many meet only padding.
+
+    A register tile cannot run along a masked axis, so the last stays free unless the batch is large.
+    """
+    masked = [
+        axis
+        for axis, sweep in enumerate(sweeps[: None if batch >= _TILE_ROWS else -1])
+        if sweep.taps > 1 and sweep.windows > 1.1 * sweep.size
+    ]
+
+    def visible(labels: Labels, shape: Shape) -> UOp:
+        conditions = []
+        for axis in masked:
+            sweep = sweeps[axis]
+            place, tap = (position(names[axis], labels, shape) for names in (places, taps))
+            read = place + tap * sweep.dilation - sweep.before
+            conditions += [read >= 0, read < sweep.size]
+        return functools.reduce(UOp.__and__, conditions)
+
+    return visible if masked else None
+
+
 def _input_gradient(grad: UOp, weight: UOp, geometry: Geometry) -> UOp:
     """A convolution of stride 1 for each phase of the stride, so that no product is of a gap.
 
@@ -118,6 +147,7 @@ def _input_gradient(grad: UOp, weight: UOp, geometry: Geometry) -> UOp:
         windows_of(grad, backwards), ("batch", "group", "out", *places, *taps),
         weight, ("group", "out", "in", *split_taps),
         ("batch", "group", "in", *phase, *places), shape,
+        visible=_off_the_padding(backwards, places, taps, upper(grad.shape[0])),
     )  # fmt: skip
     count = len(sweeps)
     every_phase = [sweep.step for sweep in sweeps] + [sweep.windows for sweep in backwards]
