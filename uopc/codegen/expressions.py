@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from uopc.codegen.decompose import FRESH
 from uopc.codegen.program import I64, Emitter, Low, Region, Value
 from uopc.codegen.scope import ALL_LANES, Scope, Steps, lane_of
 from uopc.dtype import INDEX, DType, dtypes
 from uopc.ir import symbolic as sym
-from uopc.ir.kernel import Kernel, is_unrolled, own_guards, own_ranges, size_of, stride
+from uopc.ir.kernel import Kernel, is_unrolled, length_of, own_guards, own_ranges, size_of, stride
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
 
+LINE = 64
 _SHUFFLED_STRIDE = 4  # Up to this stride, one wide load and a shuffle beat a load per lane.
 
 Fetch = Callable[[Value, int], Value]
@@ -159,6 +160,7 @@ class Expressions:
         pointer, index, length = self.memory(node.src[0], node.src[1], scope)
         steps = {rng: steps[rng] for rng in self.unrolled_in(node)}
         fresh = node.arg == FRESH
+        self.prefetch(node, scope, steps)
         if index.low >= 0 and index.high < length:  # A stray read then does no harm.
             return self.read(pointer, index, scope, steps, fresh=fresh)
         guards = self.guards_on(node)
@@ -169,6 +171,22 @@ class Expressions:
             gate = self.value(node.src[2], scope, steps) if len(node.src) == 3 else self.true
             mask = self.emit.alu(Ops.AND, self.mask(guards, scope, steps), gate)
         return self.read(pointer, index, scope, steps, mask, within, fresh)
+
+    def prefetch(self, access: UOp, scope: Scope, steps: Steps) -> None:
+        """Asks for the lines ahead of an access, if its loop wants that and streams through it."""
+        (buffer, index, *_), loop, lane = access.src, scope.loop, lane_of(steps)
+        if loop is None or not loop.arg.prefetch or buffer.op is not Ops.PARAM:
+            return
+        itemsize = buffer.dtype.itemsize
+        if not stride(index, loop) or length_of(buffer) * itemsize < 16 * loop.arg.prefetch:
+            return
+        pointer = self.memory(buffer, index, scope)[0]
+        start = self.value(index, scope, steps if lane is None else steps | {lane: 0})
+        lanes = size_of(lane) if lane is not None and stride(index, lane) == 1 else 1
+        for first in range(0, lanes, LINE // itemsize):
+            offset = self.emit.const(first + loop.arg.prefetch // itemsize)
+            address = self.emit.address(self.emit.address(pointer, start), offset)
+            self.emit.pure(Low.PREFETCH, buffer.dtype, 1, (address,), access.op is Ops.STORE)
 
     def read(
         self, pointer: Value, index: UOp, scope: Scope, steps: Steps, mask: Value | None = None,
@@ -206,7 +224,7 @@ class Expressions:
                 if across is not None:
                     first = steps[across] // width * width
                     pieces = [fetch(offset_at({lane: i, across: first}), width) for i in range(lanes)]
-                    return emit.transposed(pieces)[steps[across] - first]
+                    return emit.from_pieces(pieces)[steps[across] - first]
                 if mask.number and 0 < step <= _SHUFFLED_STRIDE:
                     return self._every_nth(fetch, offset_at, lane, step)
                 return emit.build([
@@ -265,3 +283,28 @@ class Expressions:
         else:
             for i in range(lanes):
                 put({lane: i}, emit.extract(value, i), emit.extract(mask, i))
+
+    def write_all(
+        self, pointer: Value, index: UOp, scope: Scope, writes: Sequence[tuple[Steps, Value, Value]]
+    ) -> None:
+        """Stores values under masks. Where lanes would scatter, they are transposed instead."""
+        emit, width = self.emit, 16 // pointer.dtype.itemsize
+        lane = lane_of(writes[0][0]) if writes else None
+        across = None
+        if lane is not None and stride(index, lane) not in (None, 1) and size_of(lane) % width == 0:
+            across = next((r for r in writes[0][0] if stride(index, r) == 1), None)
+        if lane is None or across is None or not all(mask.number for *_, mask in writes):
+            for steps, value, mask in writes:
+                self.write(pointer, index, value, scope, steps, mask)
+            return
+        runs: dict[tuple[int, ...], list[tuple[Steps, Value]]] = {}
+        for steps, value, _ in writes:
+            run = tuple((steps | {across: steps[across] // width}).values())
+            runs.setdefault(run, []).append((steps, emit.broadcast(value, size_of(lane))))
+        for run_of_writes in runs.values():
+            rows = [value for _, value in run_of_writes]
+            pieces = emit.to_pieces(rows + rows[-1:] * (width - len(rows)), len(rows))
+            for i, piece in enumerate(pieces):
+                offset = self.value(index, scope, run_of_writes[0][0] | {lane: i})
+                src = (emit.address(pointer, offset), piece)
+                emit.in_place(scope.region, Low.STORE, piece.dtype, piece.lanes, src)

@@ -134,6 +134,10 @@ class _Renderer:
                 self._loop(statement, needed)
             elif statement.op is Low.STORE:
                 self._store(statement)
+            elif statement.op is Low.PREFETCH:
+                flags = [("i32", str(flag)) for flag in (int(statement.arg), 3, 1)]
+                address = ("ptr", self._name(statement.src[0]))
+                self._lines.append("  " + self._call("void", "llvm.prefetch.p0", address, *flags))
             elif statement in needed:
                 self._names[statement] = self._instruction(statement)
 
@@ -326,7 +330,7 @@ def _needed(body: Region) -> set[Value]:
             if isinstance(statement, Loop):
                 regions.append(statement.body)
                 stack += [statement.start, statement.stop, *statement.initial, *statement.updated]
-            elif statement.op is Low.STORE:
+            elif statement.op in (Low.STORE, Low.PREFETCH):
                 stack.append(statement)
     needed: set[Value] = set()
     while stack:

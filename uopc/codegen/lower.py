@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from uopc.codegen.decompose import decompose, is_float_sum
-from uopc.codegen.expressions import Expressions
+from uopc.codegen.expressions import LINE, Expressions
 from uopc.codegen.program import I64, Loop, Low, Program, Region, Value
 from uopc.codegen.scope import ALL_LANES, Scope, Steps, lane_of
 from uopc.dtype import dtypes
@@ -26,7 +26,6 @@ from uopc.ir.verify import verify_kernel
 
 Carried = list[Value]
 Body = Callable[[Scope, Carried], Carried]
-_LINE = 64
 _SUBTOTAL_FROM, _SHORTEST_SUBTOTAL = 4096, 128
 
 
@@ -84,15 +83,16 @@ class Lowering(Expressions):
 
         def body(scope: Scope, carried: Carried) -> Carried:
             self._run_nested(sink, scope)
-            writes = []
+            writes: dict[UOp, list[tuple[Steps, Value, Value]]] = {s: [] for s in sink.src[1:]}
             for steps in _each_step(axes, lane):
                 if (mask := self.mask(own_guards(sink), scope, steps)).number is not False:
-                    for store in sink.src[1:]:
-                        writes.append((store, self.value(store.src[2], scope, steps), steps, mask))
+                    for store, values in writes.items():
+                        values.append((steps, self.value(store.src[2], scope, steps), mask))
+                        self.prefetch(store, scope, steps)
             # Only now, since an output may share its buffer with an input.
-            for store, value, steps, mask in writes:
+            for store, values in writes.items():
                 pointer, index, _ = self.memory(store.src[0], store.src[1], scope)
-                self.write(pointer, index, value, scope, steps, mask)
+                self.write_all(pointer, index, scope, values)
             return carried
 
         self._nest(self.kernel.nest_of(sink)[1], own_guards(sink), Scope(self.emit.top), [], body)
@@ -143,7 +143,7 @@ class Lowering(Expressions):
         outer = [rng for rng in self.kernel.spanned_by(block) if rng is not lane]
         offset = self._offsets.setdefault(block, self._scratch_bytes)
         scratch = InScratch(self._scratch(block, home, offset), outer, row, lane)
-        end = offset + -(-scratch.length * block.dtype.itemsize // _LINE) * _LINE + _LINE
+        end = offset + -(-scratch.length * block.dtype.itemsize // LINE) * LINE + LINE
         self._scratch_bytes = max(self._scratch_bytes, end)
         return scratch
 
@@ -223,7 +223,7 @@ class Lowering(Expressions):
         return scratch._replace(pointer=self._scratch(block, home, self._offsets[block]))
 
     def _fill(self, scratch: InScratch, like: Value, home: Scope) -> None:
-        emit, lanes = self.emit, _LINE // like.dtype.itemsize
+        emit, lanes = self.emit, LINE // like.dtype.itemsize
         region = Region(home.region.depth + 1)
         counter = Value(Low.CARRIED, I64, 1, (), None, region)
         address = emit.address(scratch.pointer, self.sum([(counter, lanes)], 0))
@@ -238,8 +238,8 @@ class Lowering(Expressions):
         loops, lane = self.kernel.nest_of(block)[1], self.kernel.lane_of(block)
         row = max(block.arg.size, index.high + 1)
         if lane not in block.ranges:
-            row += -row % (_LINE // block.dtype.itemsize)
-            row += _LINE // block.dtype.itemsize * (row * block.dtype.itemsize % 2048 == 0)
+            row += -row % (LINE // block.dtype.itemsize)
+            row += LINE // block.dtype.itemsize * (row * block.dtype.itemsize % 2048 == 0)
         scratch = self._allocate(block, home, row)
         # Where no two steps share a place, those past a tail may as well be written.
         guards = () if _is_one_to_one(index) else own_guards(block)

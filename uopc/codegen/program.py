@@ -25,6 +25,7 @@ class Low(FastEnum):
     ADDRESS = auto()  # (pointer, offset in elements). A vector of offsets gives one of pointers.
     LOAD = auto()  # (pointer[, mask]): 0 where the mask is false.
     STORE = auto()  # (pointer, value[, mask]).
+    PREFETCH = auto()  # (pointer), which may point anywhere. arg: whether it is for writing.
     BROADCAST = auto()
     EXTRACT = auto()  # arg: the lane.
     BUILD = auto()  # A vector of the sources.
@@ -194,12 +195,9 @@ class Emitter:
             x = self.alu(op, x, rest)
         return x
 
-    def transposed(self, pieces: Sequence[Value]) -> list[Value]:
-        """From a 128-bit piece per lane, the vectors of their first, second, ... elements.
-
-        Shuffles stay within 128 bits, where every instruction set has cheap ones.
-        """
-        width, lanes = pieces[0].lanes, len(pieces)
+    def from_pieces(self, pieces: Sequence[Value]) -> list[Value]:
+        """From a 128-bit piece per lane, the vectors of their first, second, ... elements."""
+        width = pieces[0].lanes
         rows = []
         for first in range(width):
             parts = list(pieces[first::width])
@@ -207,6 +205,17 @@ class Emitter:
                 pairs = zip(parts[::2], parts[1::2], strict=True)
                 parts = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
             rows.append(parts[0])
+        return self._transposed(rows)
+
+    def to_pieces(self, rows: Sequence[Value], count: int) -> list[Value]:
+        """The inverse of `from_pieces`. Each piece is cut to its first `count` elements."""
+        width, rows = len(rows), self._transposed(rows)
+        starts = range(0, rows[0].lanes, width)
+        return [self.shuffle(row, row, range(i, i + count)) for i in starts for row in rows]
+
+    def _transposed(self, rows: Sequence[Value]) -> list[Value]:
+        """Transposes within each 128 bits, where every instruction set has cheap shuffles."""
+        width, lanes = len(rows), rows[0].lanes
         zips = [
             [i // width * width + half + i % width // 2 + i % 2 * lanes for i in range(lanes)]
             for half in (0, width // 2)
@@ -214,4 +223,4 @@ class Emitter:
         for _ in range(width.bit_length() - 1):
             pairs = zip(rows[: width // 2], rows[width // 2 :], strict=True)
             rows = [self.shuffle(a, b, order) for a, b in pairs for order in zips]
-        return rows
+        return list(rows)

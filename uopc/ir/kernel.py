@@ -7,6 +7,7 @@ it reads, so the tree follows from the expressions and from one order of all the
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -253,11 +254,14 @@ class Kernel:
     @cached_property
     def flops(self) -> int:
         """Arithmetic operations on data, with symbolic sizes at their bounds."""
-        return sum(
-            volume(node.ranges) if node.op is not Ops.FOLD else volume(node.src[0].ranges | node.ranges)
-            for node in self.nodes
-            if node.op is Ops.FOLD or (node.op in ELEMENTWISE and _is_data(node))
-        )
+        guards = [guard for block in self.blocks for guard in own_guards(block)]
+        shares = [(guard.counters, _share_that_passes(guard)) for guard in guards]
+        total = 0.0
+        for node in self.nodes:
+            if node.op is Ops.FOLD or (node.op in ELEMENTWISE and _is_data(node)):
+                ranges = node.ranges | node.src[0].ranges
+                total += volume(ranges) * math.prod(s for read, s in shares if read <= ranges)
+        return round(total)
 
     @cached_property
     def bytes_moved(self) -> int:
@@ -273,3 +277,18 @@ def _is_data(node: UOp) -> bool:
     if node.dtype is dtypes.bool and node.src[0].dtype is INDEX:
         return False
     return node.dtype is not INDEX and node.op not in (Ops.CAST, Ops.BITCAST)
+
+
+def _share_that_passes(guard: UOp) -> float:
+    """Of the points of the guard's loops, estimated on a grid."""
+    weights, offset = symbolic.terms(guard)
+    sums = Counter([offset])
+    for term, weight in weights.items():
+        count = min(term.high - term.low + 1, 16)
+        steps = [term.low + (2 * i + 1) * (term.high - term.low + 1) // (2 * count) for i in range(count)]
+        spread: Counter[int] = Counter()
+        for total, times in sums.items():
+            for step in steps if term.counters else [term.high]:
+                spread[total + weight * step] += times
+        sums = spread
+    return sum(times for total, times in sums.items() if total < 0) / sums.total()

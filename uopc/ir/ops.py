@@ -191,6 +191,7 @@ class Axis(NamedTuple):
     type: AxisType
     ordered: bool = False  # Later steps depend on earlier ones.
     lanes: bool = False  # An unrolled axis whose steps each have an accumulator.
+    prefetch: int = 0  # How many bytes ahead to fetch what the loop streams through.
 
 
 class Combine(NamedTuple):

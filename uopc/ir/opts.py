@@ -23,6 +23,7 @@ class OptOps(FastEnum):
     MERGE = auto()
     STAGE = auto()
     LANES = auto()
+    PREFETCH = auto()
 
 
 class Opt(NamedTuple):
@@ -90,6 +91,10 @@ class Opt(NamedTuple):
     @staticmethod
     def lanes(axis: int, amount: int) -> Opt:
         return Opt(OptOps.LANES, axis, amount)
+
+    @staticmethod
+    def prefetch(axis: int, distance: int) -> Opt:
+        return Opt(OptOps.PREFETCH, axis, distance)
 
 
 class KernelInfo(NamedTuple):

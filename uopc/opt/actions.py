@@ -39,6 +39,7 @@ def proposals(scheduler: Scheduler) -> Iterator[Opt]:
         yield from (Opt.swap(axis, other) for other in loops if other > axis)
         yield from (Opt.stage(axis, load) for load in loads)
         yield Opt.merge(axis)
+        yield Opt.prefetch(axis, 2048)
     for place in range(len(scheduler.axes_of(AxisType.REDUCE)) * target.is_gpu):
         yield from (Opt(op, place, n) for op in (OptOps.GROUP, OptOps.GROUPTOP) for n in (4, 16, 32))
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from uopc.ir.kernel import Kernel, body_of, is_unrolled, own_guards, own_ranges, size_of, stride, volume
 from uopc.ir.ops import ELEMENTARY, ELEMENTWISE, AxisType, Ops
-from uopc.ir.opts import OptOps
+from uopc.ir.opts import Opt, OptOps
 from uopc.ir.uop import UOp
 from uopc.opt.errors import OptError
 from uopc.opt.products import best_tile, schedule_chain, schedule_product, sides_of
@@ -17,7 +17,7 @@ from uopc.target import Target
 _TASK_WORK = 40_000  # Operations and accesses. A second thread pays from twice this.
 _TASKS_PER_THREAD = 8
 _ACROSS_LANES = 6.0  # Cycles to reduce a vector to a scalar.
-_LINE = 64
+_LINE, _PREFETCH_BYTES = 64, 4096
 
 
 def heuristic(kernel: Kernel, target: Target) -> Scheduler:
@@ -49,6 +49,17 @@ def _schedule(sketch: Sketch) -> None:
         outer = _vectorise(sketch)
         if target.threads > 1:
             sketch.thread(outer, min(_TASKS_PER_THREAD * target.threads, work // _TASK_WORK))
+        if len(kernel.blocks) > 2 and kernel.bytes_moved > 4 * target.l2_bytes:
+            _prefetch_the_next_row(sketch)
+
+
+def _prefetch_the_next_row(sketch: Sketch) -> None:
+    """Passes over a row that is in cache would otherwise leave the memory bus idle."""
+    for number in range(len(sketch.kernel.blocks)):
+        block = sketch.kernel.blocks[number]
+        for rng in sketch.loops_of(block)[-1:]:
+            if rng.arg.type is not AxisType.THREAD:
+                sketch.scheduler.apply_opt(Opt.prefetch(sketch.place(rng.arg.id), _PREFETCH_BYTES))
 
 
 def _work(block: UOp) -> int:
@@ -170,7 +181,7 @@ def _share_loads_among_rows(sketch: Sketch, outputs: list[UOp]) -> None:
         return
     larger, smaller = sorted(sides, key=lambda side: -volume(side.axes))
     count = min(3, size_of(smaller.axes[-1])) if smaller.axes else 1
-    sketch.split(OptOps.UPCAST, larger.axes[-1].arg.id, min(4 if count < 3 else 3, size_of(larger.axes[-1])))
+    sketch.split(OptOps.UPCAST, larger.axes[-1].arg.id, min({1: 8, 2: 4, 3: 3}[count], size_of(larger.axes[-1])))
     for rng in smaller.axes[-1:]:
         sketch.split(OptOps.UPCAST, rng.arg.id, count)
     # The larger operand passes through the cache once.

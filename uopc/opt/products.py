@@ -26,7 +26,7 @@ from uopc.target import Target
 _PACK_CONTIGUOUS, _PACK_TRANSPOSED, _SCATTERED, _STREAMED = 0.3, 0.5, 1.5, 0.12
 _FMA_LATENCY = 4.5  # With some slack: a tile that only just covers it stalls.
 _LINE, _PER_LINE = 64, 2.0  # Bytes, and the cycles to bring them from the second-level cache.
-_LARGEST_PACK = 1 << 22
+_LARGEST_PACK, _SPREAD = 1 << 22, 1 << 15
 _TASK_CYCLES = 6000  # Less is not worth waking a thread for.
 _LONGEST_SUM, _SUM_BLOCK = 2048, 512
 
@@ -93,7 +93,9 @@ def _tiles(kernel: Kernel, block: UOp, target: Target) -> Iterator[Tile]:
     width = max(target.vector_bytes // block.dtype.itemsize, 2)
     results, depth = volume(block.ranges), volume(own_ranges(block))
     others = [b for b in kernel.blocks[:-1] if block not in toposort([b]) or b.op is Ops.FOLD]
-    taken = {rng for other in others if other is not block for rng in other.ranges}
+    # Products over the same results can share vectors. Other blocks need them along their own.
+    others = [b for b in others if b.ranges != block.ranges or not sides_of(kernel, b)]
+    taken = {rng for other in others for rng in other.ranges}
     inner = _sum_order(block)[-1]
     bounded = {rng for guard in own_guards(block) for rng in guard.counters}
     for vectors, rows in sides[::-1], sides:
@@ -146,11 +148,12 @@ def _tile_cycles(
 
 
 def _is_far_apart(rows: Side, block: UOp) -> bool:
-    """Whether each step of the sum reads a line that shares its cache set with many others."""
+    """Whether each step of the sum reads another line, over more than a cache can keep."""
     if rows.access is None or volume(rows.value.ranges) > length_of(rows.access.src[0]):
         return False
     inner = _sum_order(block)[-1]
-    return (rows.strides[inner] or 0) * rows.value.dtype.itemsize >= 512 and size_of(inner) >= 64
+    step = (rows.strides[inner] or 0) * rows.value.dtype.itemsize
+    return step >= _LINE and step * volume(own_ranges(block)) > _SPREAD
 
 
 def best_tile(kernel: Kernel, block: UOp, target: Target) -> Tile | None:

@@ -219,6 +219,10 @@ class Scheduler:
             if rng.arg.type not in _SEQUENTIAL:
                 raise WrongAxisType("an operand is staged at an L or R axis")
             return primitives.stage(kernel, bufs[arg], rng)
+        if op is OptOps.PREFETCH:
+            if rng.arg.type not in _SEQUENTIAL:
+                raise WrongAxisType("only an L or R axis streams through memory")
+            return primitives.change(kernel, rng, rng.arg._replace(prefetch=arg))
         if op is OptOps.PADTO:
             if is_unrolled(rng) or not arg:
                 raise WrongAxisType("it is unrolled") if arg else BadAmount("the multiple is 0")

@@ -21,7 +21,7 @@ from uopc.target import Target
 _PER_ROUND = 8  # New candidates from each member of the beam.
 _PATIENCE = 3  # Rounds without a gain.
 _GAIN = 0.97  # Less than this is taken for noise.
-_AMOUNTS = (OptOps.UPCAST, OptOps.UNROLL, OptOps.LANES, OptOps.TILE, OptOps.THREAD)
+_AMOUNTS = (OptOps.UPCAST, OptOps.UNROLL, OptOps.LANES, OptOps.TILE, OptOps.THREAD, OptOps.PREFETCH)
 
 
 class Measurement(NamedTuple):

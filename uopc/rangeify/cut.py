@@ -61,7 +61,7 @@ class Cutter:
             needs = [(node.src[0], Point(_with(point.index, axes, counters), point.gate))]
             draft.reductions.append(node)
             if product_operands(node):
-                draft.products[path[-1] if path else None] = node
+                draft.products.append(node)
                 draft.product_loops.update(counters)
         elif op is Ops.GATHER:
             source_array, index = node.src
@@ -118,7 +118,7 @@ class Cutter:
         path = draft.path_to(point)
         if point.gate is not sym.TRUE or len(draft.reductions) >= _MOST_BLOCKS:
             return False
-        if not all(map(chains, draft.products.values())) or not draft.product_loops.isdisjoint(path):
+        if not all(map(chains, draft.products)) or not draft.product_loops.isdisjoint(path):
             return False
         work = max(capacity(node.src[0].shape), volume(draft.ranges))
         shared = [rng for rng in path if rng in draft.ranges]
@@ -129,7 +129,6 @@ class Cutter:
             return True
         if len(draft.writes) > 2:  # Tiles would cut its many streams into short stretches.
             return False
-        innermost = path[-1] if path else None
         is_leaf_loop = not any(
             other[:-1] == path and other[-1].arg.type is not AxisType.REDUCE
             for other in draft.paths.values()
@@ -137,7 +136,7 @@ class Cutter:
         in_output_loops = all(rng.arg.type is AxisType.LOOP for rng in path)
         alone = not draft.reductions and len(path) == len(draft.ranges)
         covers = is_leaf_loop or path == draft.ranges
-        return in_output_loops and covers and innermost not in draft.products and (alone or chains(node))
+        return in_output_loops and covers and (alone or chains(node))
 
     def _stage(self, node: UOp, draft: Draft, points: Collection[Point]) -> bool:
         """Computes `node` a row at a time, inside the outer loops that all of its uses share."""
@@ -145,7 +144,7 @@ class Cutter:
             return False
         if any(point.gate is not sym.TRUE for point in points):
             return False
-        if not all(map(chains, draft.products.values())):
+        if not all(map(chains, draft.products)):
             return False
         reduction = self._costs.reduction.get(node)
         if reduction is not None and not chains(reduction):

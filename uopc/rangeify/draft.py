@@ -45,7 +45,7 @@ class Draft:
     gathered: dict[UOp, tuple[Need, int]] = field(default_factory=dict)
     paths: dict[UOp, tuple[UOp, ...]] = field(default_factory=dict)  # A range, and those around it.
     reductions: list[UOp] = field(default_factory=list)
-    products: dict[UOp | None, UOp] = field(default_factory=dict)  # By the loop that they sit in.
+    products: list[UOp] = field(default_factory=list)
     product_loops: set[UOp] = field(default_factory=set)
 
     @property

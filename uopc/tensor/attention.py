@@ -30,6 +30,7 @@ from uopc.tensor.convolution import Convolution
 
 _Q, _K, _V = (QUERY, "depth"), (KEY, "depth"), (KEY, "width")
 _SCORES, _OUT = (QUERY, KEY), (QUERY, "width")
+_LONGEST_STORED = 256
 
 
 def _labelled(x: T, last: Labels) -> tuple[T, Labels]:
@@ -57,46 +58,66 @@ class _Attention(NamedTuple):
             x = self.visible().where(x, graph.identity(op, x.dtype))
         return graph.reduce(x, op, [len(x.shape) - 1])
 
-    def weights(self, q: T, k: T, mask: T | None = None) -> tuple[T, T]:
-        """exp(score - the row's highest score), and the sum of each row."""
+    def scores(self, q: T, k: T, mask: T | None) -> T:
         scores = self.product(q, _Q, k, _K, _SCORES, self.scores_shape) * self.scale
-        if mask is not None:
-            scores = mask.where(scores, -math.inf) if mask.dtype is dtypes.bool else scores + mask
+        if mask is None:
+            return scores
+        return mask.where(scores, -math.inf) if mask.dtype is dtypes.bool else scores + mask
+
+    def lifted(self, scores: T, shift: T) -> T:
+        if self.causal and mode.recording:  # A hidden weight may overflow, and 0 * inf is NaN.
+            scores = scores._wrap(self.visible()).where(scores, -math.inf)
+        return (scores - shift).exp()
+
+    def weights(self, q: T, k: T, mask: T | None = None) -> tuple[T, T, T]:
+        """exp(score - the row's highest score), the sum of each row, and that highest score."""
+        scores = self.scores(q, k, mask)
         highest = q._wrap(self.over_keys(scores.uop, Ops.MAX))
         keys = self.scores_shape[-1]
         may_see_nothing = mask is not None or (keys.low if isinstance(keys, UOp) else keys) == 0
         if may_see_nothing:
             highest = highest.eq(-math.inf).where(0, highest)
-        if self.causal and mode.recording:  # A hidden weight may overflow, and 0 * inf is NaN.
-            scores = q._wrap(self.visible()).where(scores, -math.inf)
-        weights = (scores - highest).exp()
+        weights = self.lifted(scores, highest)
         total = weights._apply(
             lambda p: self.over_keys(p, Ops.ADD), lambda g, _, p: [g.expand(p.shape)]
         )
-        return weights, total.eq(0).where(1, total) if may_see_nothing else total
+        return weights, total.eq(0).where(1, total) if may_see_nothing else total, highest
 
     def mix(self, weights: T, total: T, v: T) -> T:
         shape = (*self.scores_shape[:-1], v.shape[-1])
         return self.product(weights, _SCORES, v, _V, _OUT, shape) / total
 
     def forward(self, q: T, k: T, v: T, mask: T | None = None) -> T:
-        return self.mix(*self.weights(q, k, mask), v)
+        return self.mix(*self.weights(q, k, mask)[:2], v)
 
     def backward(self, grad: T, out: T, q: T, k: T, v: T, mask: T | None = None) -> list[T | None]:
-        weights, total = self.weights(q, k, mask)
-        grad = grad / total
-        by_weight = self.product(grad, _OUT, v, _V, _SCORES, self.scores_shape)
-        by_score = weights * (by_weight - (grad * out).sum(-1, keepdim=True))
+        """For long sequences each gradient computes the scores again, so that none are stored."""
+        is_long = min(map(upper, self.scores_shape[-2:])) > _LONGEST_STORED
+
+        def own(x: T, user: str) -> T:
+            return x._apply(lambda x: graph.distinct(x, user), lambda g, *_: [g]) if is_long else x
+
+        _, total, highest = self.weights(own(q, "sums"), k, mask)
+        grad = grad / (total._apply(graph.contiguous, lambda g, *_: [g]) if is_long else total)
+        along_out = (grad * out).sum(-1, keepdim=True)
+
+        def weights(user: str) -> T:
+            return self.lifted(self.scores(own(q, user), k, mask), highest)
+
+        def by_score(user: str) -> T:
+            by_weight = self.product(own(grad, user), _OUT, v, _V, _SCORES, self.scores_shape)
+            return weights(user) * (by_weight - along_out)
+
         parts: list[T | None] = [
-            self.product(by_score, _SCORES, k, _K, _Q, q.shape) * self.scale,
-            self.product(by_score, _SCORES, q, _Q, _K, k.shape) * self.scale,
-            self.product(weights, _SCORES, grad, _OUT, _V, v.shape),
+            self.product(by_score("query"), _SCORES, k, _K, _Q, q.shape) * self.scale,
+            self.product(by_score("key"), _SCORES, q, _Q, _K, k.shape) * self.scale,
+            self.product(weights("value"), _SCORES, grad, _OUT, _V, v.shape),
         ]
         if mask is None or mask.dtype is dtypes.bool:
             return parts if mask is None else [*parts, None]
         one = q._wrap(grad.uop.const_like(1))
         labels = _labelled(mask, _SCORES)[1]
-        by_mask = contract(*_labelled(by_score, _SCORES), one, (), labels, mask.shape, self.causal)
+        by_mask = contract(*_labelled(by_score("mask"), _SCORES), one, (), labels, mask.shape, self.causal)
         return [*parts, by_mask]
 
 
@@ -168,7 +189,7 @@ class Attention(Convolution):
             scale = 1 / math.sqrt(upper(self.shape[-1]) or 1)
         call = _Attention(scores, scale, is_causal)
         if dropout_p and current().training:
-            weights, total = call.weights(inputs[0], inputs[1], *inputs[3:])
+            weights, total, _ = call.weights(inputs[0], inputs[1], *inputs[3:])
             result = call.mix(weights.dropout(dropout_p), total, inputs[2])
         else:
             result = inputs[0]._composite(call.forward, call.backward, *inputs[1:])
