@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test test-peers lint
+.PHONY: train test test-peers lint bench
 .NOTPARALLEL:  # The targets share one environment.
 
 train: $(VENV)/has-examples
@@ -18,6 +18,10 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m bench
+	$(BIN)/python -m bench.overhead
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,1 @@
+"""Times uopc beside other libraries: `python -m bench` and `python -m bench.overhead`."""

@@ -1,0 +1,108 @@
+"""Times uopc beside its peers on the same work, and checks that they all agree with PyTorch.
+
+Speed is the fastest peer's time over uopc's, so above 1 uopc is ahead. Roof is uopc's share of
+the machine's FMA peak or memory bandwidth, whichever it comes nearer to.
+"""
+
+import argparse
+import contextlib
+import shlex
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from bench.chart import draw_chart
+from bench.libraries import PEERS
+from bench.page import PAGE, around_table, write_table
+from bench.processes import Process, WorkerError, time_in_turns
+from bench.results import Result, headings, speeds, summary
+from bench.roof import Roof, measure_roof
+from bench.verify import REFERENCE, prepare_and_verify
+from bench.workloads import WORKLOADS
+
+NAME_WIDTH = max(map(len, WORKLOADS))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("prefixes", nargs="*", metavar="PREFIX", help="of the workloads to run")
+    parser.add_argument("--peers", default="numpy,torch,jax", help=f"some of {','.join(PEERS)}")
+    parser.add_argument("--kernels", action="store_true", help="list kernels against the roof")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--check", action="store_true", help="only verify the results")
+    mode.add_argument("--write", action="store_true", help="update the docs' table and chart")
+    options = parser.parse_args()
+    options.peers = list(dict.fromkeys(options.peers.split(",")))
+    for peer in options.peers:
+        if peer not in PEERS:
+            parser.error(f"unknown peer {peer!r}: expected some of {', '.join(PEERS)}")
+    for prefix in options.prefixes:
+        if not any(name.startswith(prefix) for name in WORKLOADS):
+            parser.error(f"no workload starts with {prefix!r}: there are {', '.join(WORKLOADS)}")
+    for package in [REFERENCE, *options.peers, *["matplotlib"] * options.write]:
+        if find_spec(package.partition(".")[0]) is None:
+            parser.error(f"{package} is missing: run pip install -e '.[bench]'")
+    if options.write:
+        try:
+            around_table(PAGE)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+    return options
+
+
+def show_row(cells: Sequence[str], libraries: Sequence[str]) -> None:
+    name, *figures = cells
+    widths = [*(max(9, len(library)) for library in libraries), 6, 12]
+    print(name.ljust(NAME_WIDTH), *map(str.rjust, figures, widths), flush=True)
+
+
+def show_kernels(process: Process, roof: Roof) -> None:
+    for name, microseconds, gigaflops, gigabytes in process.ask("kernels"):
+        rates = gigaflops * 1e9, gigabytes * 1e9
+        print(
+            f"  {name:<40} {microseconds:9.1f} us {gigaflops:7.1f} GFLOP/s {gigabytes:6.1f} GB/s "
+            f"{roof.share(*rates):5.0%} {roof.limit(*rates)}"
+        )
+
+
+def main() -> int:
+    options = parse_arguments()
+    names = [name for name in WORKLOADS if name.startswith(tuple(options.prefixes) or "")]
+    libraries = ["uopc", *options.peers]
+    roof = None if options.check else measure_roof()
+    if roof:
+        print(f"The roof is {roof}.")
+        show_row(headings(libraries), libraries)
+    results, failed = [], []
+    with contextlib.ExitStack() as stack:
+        needed = dict.fromkeys([*libraries, REFERENCE])
+        processes = {library: stack.enter_context(Process(library)) for library in needed}
+        uopc = processes["uopc"]
+        for name in names:
+            try:
+                able = prepare_and_verify(name, processes)
+                if roof is None:
+                    print(name.ljust(NAME_WIDTH), "agrees in", ", ".join(able), flush=True)
+                    continue
+                peers = [processes[peer] for peer in options.peers if peer in able]
+                results.append(Result(name, time_in_turns(uopc, peers), *uopc.ask("work")))
+                show_row(results[-1].cells(libraries, roof), libraries)
+                if options.kernels:
+                    show_kernels(uopc, roof)
+            except WorkerError as error:
+                failed.append(name)
+                print(name.ljust(NAME_WIDTH), "FAILS in", error, flush=True)
+    if failed:
+        print(f"Failed: {', '.join(failed)}.")
+        return 1
+    if roof:
+        print(summary(results))
+        if options.write and speeds(results):
+            command = f"python -m bench {shlex.join(sys.argv[1:])}"
+            write_table(PAGE, results, libraries, roof, command)
+            draw_chart(speeds(results), PAGE.with_suffix(".svg"))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

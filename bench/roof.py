@@ -1,0 +1,108 @@
+"""Measures the machine's limits: its rate of fused multiply-adds, and of reading memory."""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from uopc.runtime.compiler import Library, compile_object
+from uopc.runtime.replay import Argument, Launch, Replay
+from uopc.target import Target
+
+SECONDS_PER_LIMIT = 0.5
+TASKS_PER_THREAD = 8
+FMA_CHAINS = 12  # Enough to hide the latency, and few enough for 16 registers.
+FMA_TURNS = 200_000
+READ_STREAMS = 4  # One stream alone does not keep the prefetchers busy.
+READ_BYTES = 512 << 20  # Far more than any cache holds.
+
+
+class Roof(NamedTuple):
+    flops: float
+    bandwidth: float  # Bytes a second.
+
+    def share(self, flops: float, bandwidth: float) -> float:
+        """Of the nearer limit. Data that stays in a cache can bring it above 1."""
+        return max(flops / self.flops, bandwidth / self.bandwidth)
+
+    def limit(self, flops: float, bandwidth: float) -> str:
+        return "FMA" if flops / self.flops >= bandwidth / self.bandwidth else "memory"
+
+    def __str__(self) -> str:
+        return f"{self.flops / 1e9:.0f} GFLOP/s and {self.bandwidth / 1e9:.0f} GB/s"
+
+
+def measure_roof() -> Roof:
+    target = Target.cpu()
+    return Roof(_fma_peak(target), _bandwidth(target))
+
+
+def _fma_peak(target: Target) -> float:
+    lanes, tasks = target.vector_bytes // 4, TASKS_PER_THREAD * target.threads
+    vector = f"<{lanes} x float>"
+    steps = [
+        f"%next{chain} = call {vector} @llvm.fmuladd.v{lanes}f32"
+        f"({vector} %first0, {vector} %first0, {vector} %sum{chain})"
+        for chain in range(FMA_CHAINS)
+    ]
+    data = np.ones(FMA_CHAINS * lanes, np.float32)
+    seconds = _best_seconds(_loop(vector, FMA_TURNS, steps), tasks, data, target)
+    return 2 * lanes * FMA_CHAINS * FMA_TURNS * tasks / seconds
+
+
+def _bandwidth(target: Target) -> float:
+    lanes, tasks = target.vector_bytes // 4, TASKS_PER_THREAD * target.threads
+    vector = f"<{lanes} x float>"
+    # Streams that lie a power of two apart would compete for the same cache sets.
+    turns = READ_BYTES * 9 // 10 // (tasks * READ_STREAMS * target.vector_bytes)
+    steps = [
+        f"%start{stream} = mul i64 %task, {READ_STREAMS * turns}\n"
+        f"%along{stream} = add i64 %turn, {stream * turns}\n"
+        f"%index{stream} = add i64 %start{stream}, %along{stream}\n"
+        f"%address{stream} = getelementptr {vector}, ptr %data, i64 %index{stream}\n"
+        f"%read{stream} = load {vector}, ptr %address{stream}, align 4\n"
+        f"%next{stream} = fadd {vector} %sum{stream}, %read{stream}"
+        for stream in range(READ_STREAMS)
+    ]
+    data = np.ones(READ_BYTES // 4, np.float32)
+    seconds = _best_seconds(_loop(vector, turns, steps), tasks, data, target)
+    return tasks * READ_STREAMS * turns * target.vector_bytes / seconds
+
+
+def _loop(vector: str, turns: int, steps: list[str]) -> str:
+    """A kernel in which step N makes `%nextN` from `%sumN`, which starts as `%firstN`."""
+
+    def each(line: str) -> str:
+        return "\n".join(line.format(n=number, vector=vector) for number in range(len(steps)))
+
+    body = "\n".join(steps)
+    return f"""
+define void @loop(ptr %arguments, i64 %task, ptr %scratch) {{
+entry:
+  %data = load ptr, ptr %arguments
+  %sink = alloca {vector}
+  {each("%place{n} = getelementptr {vector}, ptr %data, i64 {n}")}
+  {each("%first{n} = load {vector}, ptr %place{n}, align 4")}
+  br label %again
+again:
+  %turn = phi i64 [ 0, %entry ], [ %next_turn, %again ]
+  {each("%sum{n} = phi {vector} [ %first{n}, %entry ], [ %next{n}, %again ]")}
+  {body}
+  %next_turn = add i64 %turn, 1
+  %more = icmp ult i64 %next_turn, {turns}
+  br i1 %more, label %again, label %end
+end:
+  {each("store volatile {vector} %next{n}, ptr %sink")}
+  ret void
+}}
+"""
+
+
+def _best_seconds(source: str, tasks: int, data: np.ndarray, target: Target) -> float:
+    library = Library(compile_object(source, target), ["loop"])
+    replay = Replay([Launch(library.address("loop"), tasks, 0, (Argument(0, 0),))])
+    times, deadline = [], time.perf_counter() + SECONDS_PER_LIMIT
+    while (began := time.perf_counter()) < deadline:
+        replay.run([data.ctypes.data], target.threads)
+        times.append(time.perf_counter() - began)
+    return min(times)
