@@ -24,14 +24,20 @@ def compare_tiny_sums(what: str, peer: str, jitted: bool) -> None:
     show(what, seconds["uopc"] * 1e6, peer, seconds[peer] * 1e6, "us")
 
 
-def import_seconds(package: str) -> float:
+def import_seconds(package: str, bytecode_folder: str) -> float:
     script = f"from time import perf_counter as now; t = now(); import {package}; print(now() - t)"
-    command = [sys.executable, "-c", script]
-    return float(subprocess.check_output(command, cwd=ROOT, env=environment()))
+    command = [sys.executable, "-X", f"pycache_prefix={bytecode_folder}", "-c", script]
+    variables = environment() | {"PYTHONDONTWRITEBYTECODE": ""}
+    return float(subprocess.check_output(command, cwd=ROOT, env=variables))
 
 
 def compare_imports() -> None:
-    rounds = [(import_seconds("uopc"), import_seconds("numpy")) for _ in range(ROUNDS)]
+    """Both from bytecode, as after an installation. The first round writes it."""
+    with tempfile.TemporaryDirectory() as folder:
+        _, *rounds = [
+            [import_seconds(package, folder) for package in ("uopc", "numpy")]
+            for _ in range(1 + ROUNDS)
+        ]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     show("import", ours * 1e3, "numpy", theirs * 1e3, "ms")
 
