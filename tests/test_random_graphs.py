@@ -11,7 +11,9 @@ SIZES = st.sampled_from([1, 2, 3, 4, 5, 6, 8, 12, 17, 33])
 
 def _fresh(draw, shape):
     """Small whole numbers, on which float32 arithmetic is exact in any order."""
-    values = np.random.default_rng(draw(st.integers(0, 99))).integers(-3, 4, shape).astype(np.float32)
+    values = (
+        np.random.default_rng(draw(st.integers(0, 99))).integers(-3, 4, shape).astype(np.float32)
+    )
     return Tensor(values), values
 
 
@@ -42,14 +44,18 @@ def permute(draw, x, a, _):
 def reshape(draw, x, a, _):
     shape, left = [], a.size
     for _ in range(draw(st.integers(0, 3))):
-        shape.append(draw(st.sampled_from([n for n in range(1, min(left, 40) + 1) if left % n == 0])))
+        shape.append(
+            draw(st.sampled_from([n for n in range(1, min(left, 40) + 1) if left % n == 0]))
+        )
         left //= shape[-1]
     return x.reshape(*shape, left), a.reshape(*shape, left)
 
 
 def slice_(draw, x, a, _):
     axis = _axis(draw, a)
-    part = slice(draw(st.integers(0, a.shape[axis] - 1)), None, draw(st.sampled_from([1, 2, 3, -1, -2])))
+    part = slice(
+        draw(st.integers(0, a.shape[axis] - 1)), None, draw(st.sampled_from([1, 2, 3, -1, -2]))
+    )
     index = (*[slice(None)] * axis, part)
     return x[index], a[index]
 
@@ -64,7 +70,9 @@ def window(draw, x, a, _):
     axis = _axis(draw, a)
     taps, step = draw(st.integers(1, min(a.shape[axis], 4))), draw(st.integers(1, 3))
     windows = np.lib.stride_tricks.sliding_window_view(a, taps, axis)
-    return x.unfold(axis, taps, step).sum(-1), windows[(*[slice(None)] * axis, slice(None, None, step))].sum(-1)
+    return x.unfold(axis, taps, step).sum(-1), windows[
+        (*[slice(None)] * axis, slice(None, None, step))
+    ].sum(-1)
 
 
 def matmul(draw, x, a, _):

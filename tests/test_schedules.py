@@ -1,15 +1,22 @@
 """Every legal schedule gives what the unscheduled kernel gives."""
 
 import contextlib
+import ctypes
+import mmap
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from uopc import Tensor, Variable, dtypes, tuning
+from uopc.codegen import lower
+from uopc.engine.compile import Loaded, build
+from uopc.ir.kernel import length_of
 from uopc.opt import Opt, OptError, OptOps, Scheduler, Target
 from uopc.opt.heuristics import heuristic
 from uopc.runtime.compiler import assembly
+from uopc.runtime.replay import Argument, Launch, Replay
 
 SIZES = st.sampled_from([2, 3, 5, 8, 13, 16, 24, 37])
 empty = Tensor.empty
@@ -20,8 +27,9 @@ def _symbolic(most):
 
 
 def _convolution_gradient(a, b, c, of):
-    x, w = empty(2, 3, a + 3, b + 3), empty(c, 3, 3, 3)
-    y = x.conv2d(w, stride=1 + c % 2, padding=1)
+    batch, channels = (16, 3) if a < 8 else (1, 16)
+    x, w = empty(batch, channels, a + 3, b + 3), empty(c, channels, 3, 3)
+    y = x.conv2d(w, stride=1 + c % 2, padding=b % 2)
     return y.gradient((x, w)[of], gradient=empty(y.shape))[0]
 
 
@@ -37,6 +45,9 @@ PROGRAMS = {
     "half product": lambda a, b, c: empty(a, b, dtype=dtypes.half) @ empty(b, c, dtype=dtypes.half),
     "symbolic product": lambda a, b, c: empty(a, b)[:, : (n := _symbolic(b))] @ empty(b, c)[:n],
     "convolution": lambda a, b, c: empty(2, 3, a, b).conv2d(empty(c, 3, 3, 3), padding=1),
+    "depthwise": lambda a, b, c: empty(1, 2, a + 8, b + 8).conv2d(
+        empty(2, 1, 3, 3), groups=2, padding=1, stride=1 + c % 2
+    ),
     "input gradient": lambda a, b, c: _convolution_gradient(a, b, c, 0),
     "weight gradient": lambda a, b, c: _convolution_gradient(a, b, c, 1),
     "pool": lambda a, b, c: empty(1, c, a + 1, b + 1).max_pool2d(3, stride=2, padding=1),
@@ -51,18 +62,49 @@ PROGRAMS = {
     "triangle": lambda a, b, c: (empty(a, b).triu(c % 3).sum(0), empty(a, b).tril().sum(1))[c % 2],
     "scan": lambda a, b, c: empty(a, b, c).cumsum(1),
     "gather": lambda a, b, c: empty(a, b)[empty(c, dtype=dtypes.int32)].sum(c % 2),
-    "scatter": lambda a, b, c: empty(a, b).scatter_reduce(0, empty(c, b, dtype=dtypes.int32), empty(c, b), "sum"),
+    "scatter": lambda a, b, c: empty(a, b).scatter_reduce(
+        0, empty(c, b, dtype=dtypes.int32), empty(c, b), "sum"
+    ),
 }
 SPLITS = [OptOps.UPCAST, OptOps.UPCAST, OptOps.UNROLL, OptOps.LANES, OptOps.TILE, OptOps.THREAD]
 AXES = st.integers(0, 99)
 OPTS = st.one_of(
-    st.builds(Opt, st.sampled_from([*SPLITS, OptOps.PADTO]), AXES, st.sampled_from([0, 2, 3, 4, 5, 8, 16])),
+    st.builds(
+        Opt, st.sampled_from([*SPLITS, OptOps.PADTO]), AXES, st.sampled_from([0, 2, 3, 4, 5, 8, 16])
+    ),
     st.builds(Opt, st.sampled_from(SPLITS), AXES, st.sampled_from([2, 4, 8])),
-    st.builds(Opt, st.sampled_from([OptOps.SWAP, OptOps.SWAP, OptOps.STAGE, OptOps.MERGE]), AXES, AXES),
+    st.builds(
+        Opt, st.sampled_from([OptOps.SWAP, OptOps.SWAP, OptOps.STAGE, OptOps.MERGE]), AXES, AXES
+    ),
 )
 
 
-@given(st.sampled_from(sorted(PROGRAMS)), st.tuples(SIZES, SIZES, SIZES), AXES, st.integers(0, 3), st.lists(OPTS, min_size=4, max_size=14))
+def _run_between_forbidden_pages(s):
+    """With each buffer against the page before it, then after it. A stray access ends the process."""
+    kernel, page, mprotect = s.ast, mmap.PAGESIZE, ctypes.CDLL(None).mprotect
+    spans, maps = [], []
+    for param in kernel.params:
+        size = length_of(param) * param.dtype.itemsize
+        room = size + -size % page
+        maps.append(mmap.mmap(-1, room + 2 * page))
+        start = ctypes.addressof(ctypes.c_char.from_buffer(maps[-1])) + page
+        for forbidden in start - page, start + room:
+            assert mprotect(ctypes.c_void_p(forbidden), ctypes.c_size_t(page), 0) == 0
+        spans.append((start, start + room - size))
+    code = Loaded(build(s))
+    arguments = tuple(Argument(n, 0) for n in range(len(spans) + len(kernel.scalars)))
+    replay = Replay([Launch(code.address, code.tasks, code.scratch_bytes, arguments)])
+    for side in 0, 1:
+        replay.run([span[side] for span in spans] + [var.arg.high for var in kernel.scalars], 1)
+
+
+@given(
+    st.sampled_from(sorted(PROGRAMS)),
+    st.tuples(SIZES, SIZES, SIZES),
+    AXES,
+    st.integers(0, 3),
+    st.lists(OPTS, min_size=4, max_size=14),
+)
 def test_any_legal_list_of_opts_gives_the_unscheduled_result(name, sizes, which, start, opts):
     kernels = PROGRAMS[name](*sizes).kernels()
     kernel = kernels[-1 - which % len(kernels)]
@@ -74,8 +116,11 @@ def test_any_legal_list_of_opts_gives_the_unscheduled_result(name, sizes, which,
             (longer := s.copy()).apply_opt(Opt(op, axis % axes, wrapped))
             if longer.upcast_size <= max(128, s.upcast_size):  # Larger ones compile slowly.
                 s = longer
-    measured = tuning.measure(s)
-    assert measured.correct, (s, measured)
+    # Small kernels too get the separate loops for borders that large ones do.
+    with mock.patch.object(lower, "_WORTH_PEELING", 0 if which % 3 else 1 << 60):
+        measured = tuning.measure(s)
+        assert measured.correct, (s, measured)
+        _run_between_forbidden_pages(s)
 
 
 @pytest.mark.parametrize("name", sorted(PROGRAMS))
@@ -83,6 +128,7 @@ def test_the_heuristics_are_right_at_prime_sizes(name):
     for kernel in PROGRAMS[name](61, 67, 53).kernels():
         s = heuristic(kernel, Target.cpu())
         assert tuning.measure(s).correct, s
+        _run_between_forbidden_pages(s)
 
 
 @pytest.mark.parametrize("isa", ["avx2", "avx512", "neon"])
@@ -93,7 +139,9 @@ def test_code_for_other_machines_compiles(isa, name):
         assert "ret" in assembly(tuning.source(heuristic(kernel, target)), target)
 
 
-@pytest.mark.parametrize(("isa", "fma"), [("avx2", "vfmadd"), ("avx512", "vfmadd"), ("neon", "fmla")])
+@pytest.mark.parametrize(
+    ("isa", "fma"), [("avx2", "vfmadd"), ("avx512", "vfmadd"), ("neon", "fmla")]
+)
 @pytest.mark.parametrize("sizes", [(1024, 1024, 1024), (1000, 777, 1023)])
 def test_a_product_keeps_its_tile_in_registers(isa, fma, sizes):
     target, (m, k, n) = Target.cpu(isa), sizes

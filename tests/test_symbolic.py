@@ -37,7 +37,9 @@ TREES = st.recursive(st.sampled_from([A, B, C, N]) | st.integers(-7, 20), _grow,
 
 
 def _apply(tree, leaf):
-    return tree[0](_apply(tree[1], leaf), _apply(tree[2], leaf)) if type(tree) is tuple else leaf(tree)
+    return (
+        tree[0](_apply(tree[1], leaf), _apply(tree[2], leaf)) if type(tree) is tuple else leaf(tree)
+    )
 
 
 @given(TREES, DIVISORS, DIVISORS, st.booleans())
@@ -78,7 +80,9 @@ def test_equal_uops_are_one_object_but_signed_zeros_differ():
 
 def test_keys_are_equal_across_processes():
     code = "from uopc.ir.symbolic import *; print(add(variable('n', 1, 3), mul(variable('m', 0, 9), 2)).key.hex())"
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    printed = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
     assert printed.stdout.strip() == sym.add(sym.mul(sym.variable("m", 0, 9), 2), N).key.hex()
 
 

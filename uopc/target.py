@@ -56,7 +56,9 @@ _DEFAULT_ISA = os.environ.get("UOPC_ISA", "")
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _TYPICAL = {
     "avx2": Target("CPU", "haswell", _X86, "+avx2,+fma,+f16c", 32, 16),
-    "avx512": Target("CPU", "skylake-avx512", _X86, "+avx512f,+fma,+f16c", 64, 32, 32 * KIB, KIB**2),
+    "avx512": Target(
+        "CPU", "skylake-avx512", _X86, "+avx512f,+fma,+f16c", 64, 32, 32 * KIB, KIB**2
+    ),
     "neon": Target("CPU", "neoverse-n1", _ARM, "+neon", 16, 32, 64 * KIB, KIB**2),
 }
 

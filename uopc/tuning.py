@@ -27,7 +27,9 @@ def measure(scheduler: Scheduler) -> Measurement:
 def beam_search(kernel: Kernel, width: int = 2, *, seconds: float | None = None) -> SearchResult:
     """Searches for about `seconds` at most. Later runs of the kernel use the result."""
     if not isinstance(kernel, Kernel):
-        raise TypeError(f"beam_search: expected one of Tensor.kernels(), got {type(kernel).__name__}")
+        raise TypeError(
+            f"beam_search: expected one of Tensor.kernels(), got {type(kernel).__name__}"
+        )
     if not isinstance(width, int) or width < 1:
         raise ValueError(f"beam_search: the width must be 1 or more, got {width!r}")
     budget = width * schedules.SECONDS_PER_KERNEL if seconds is None else seconds

@@ -47,7 +47,9 @@ def _chunk_long_sums(kernel: Kernel) -> Kernel:
 def read_before_combining(write: UOp, buffer: UOp, index: UOp, value: UOp) -> UOp | None:
     if write.arg.op is None:
         return None
-    return store(buffer, index, UOp(Ops.LOAD, value.dtype, (buffer, index), FRESH).alu(write.arg.op, value))
+    return store(
+        buffer, index, UOp(Ops.LOAD, value.dtype, (buffer, index), FRESH).alu(write.arg.op, value)
+    )
 
 
 @rule(Pattern(_ARITHMETIC, name="x"))
@@ -60,13 +62,19 @@ def compute_halves_in_float32(x: UOp) -> UOp | None:
 
 @rule(Pattern(Ops.FOLD, any_("loops"), any_("value"), name="fold", dtype=_HALVES))
 def reduce_halves_in_float32(fold: UOp, loops: UOp, value: UOp) -> UOp:
-    return UOp(Ops.FOLD, dtypes.float32, (loops, value.cast(dtypes.float32)), fold.arg).cast(fold.dtype)
+    return UOp(Ops.FOLD, dtypes.float32, (loops, value.cast(dtypes.float32)), fold.arg).cast(
+        fold.dtype
+    )
 
 
 @rule(Pattern(Ops.FOLD, name="fold", dtype=dtypes.bool))
 def reduce_bools_by_logic(fold: UOp) -> UOp | None:
     logic = _ON_BOOLS.get(fold.arg.op)
-    return None if logic in (None, fold.arg.op) else UOp(Ops.FOLD, fold.dtype, fold.src, Combine(logic))
+    return (
+        None
+        if logic in (None, fold.arg.op)
+        else UOp(Ops.FOLD, fold.dtype, fold.src, Combine(logic))
+    )
 
 
 @rule(Pattern(set(_ON_BOOLS), any_("x"), any_("y"), name="node", dtype=dtypes.bool))
@@ -146,5 +154,3 @@ def shift_by_any_count(node: UOp, x: UOp, count: UOp) -> UOp:
     if node.op is Ops.SHR and node.dtype.kind == "signed":
         return x.alu(raw, fits.where(count, last))
     return fits.where(x.alu(raw, count & last), 0)
-
-

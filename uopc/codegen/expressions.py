@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from uopc.codegen.decompose import FRESH
 from uopc.codegen.program import I64, Emitter, Low, Region, Value
-from uopc.codegen.scope import ALL_LANES, Scope, Steps, lane_of
+from uopc.codegen.scope import ALL_LANES, Scope, Steps, holds, lane_of
 from uopc.dtype import INDEX, DType, dtypes
 from uopc.ir import symbolic as sym
 from uopc.ir.kernel import Kernel, is_unrolled, length_of, own_guards, own_ranges, size_of, stride
@@ -80,6 +80,8 @@ class Expressions:
             return self.block_value(node, scope, steps)
         if op is Ops.AFFINE:
             return self.sum(zip(src, node.arg.weights, strict=True), node.arg.offset)
+        if op is Ops.CMPLT and node.src[1] is sym.ZERO and holds(node.src[0], scope):
+            return self.true
         lanes = max([value.lanes for value in src])
         if op is Ops.CAST:
             return emit.cast(src[0], self._type(node, lanes))
@@ -129,9 +131,9 @@ class Expressions:
         """Where all `guards` may hold. A counter that has no value here gets the kindest one."""
         emit, mask = self.emit, self.true
         for guard in guards:
-            fact = scope.facts.get(guard)
-            if fact is not None and fact.looped_part is None:
+            if holds(guard, scope):
                 continue
+            fact = scope.facts.get(guard)
             weights, offset = sym.terms(guard)
             if fact is not None and fact.looped_part is not None:
                 weights = {t: weight for t, weight in weights.items() if self.unrolled_in(t)}
@@ -164,10 +166,12 @@ class Expressions:
         if index.low >= 0 and index.high < length:  # A stray read then does no harm.
             return self.read(pointer, index, scope, steps, fresh=fresh)
         guards = self.guards_on(node)
-        facts = [scope.facts[guard] for guard in guards if guard in scope.facts]
-        within = max((fact.region for fact in facts), key=lambda region: region.depth, default=None)
+        # It may go without a mask thanks to a fact, and must then stay where that is known.
+        borders = [part.src[0] for gate in node.src[2:] for part in sym.conjuncts(gate) if part.src]
+        regions = [scope.facts[guard].region for guard in guards + borders if guard in scope.facts]
+        within = max(regions, key=lambda region: region.depth, default=None)
         mask: Value | None = None
-        if len(node.src) == 3 or sum(fact.looped_part is None for fact in facts) < len(guards):
+        if len(node.src) == 3 or not all(holds(guard, scope) for guard in guards):
             gate = self.value(node.src[2], scope, steps) if len(node.src) == 3 else self.true
             mask = self.emit.alu(Ops.AND, self.mask(guards, scope, steps), gate)
         return self.read(pointer, index, scope, steps, mask, within, fresh)
@@ -223,7 +227,9 @@ class Expressions:
                 across = self._contiguous_axis(index, steps, lanes, width) if whole_tile else None
                 if across is not None:
                     first = steps[across] // width * width
-                    pieces = [fetch(offset_at({lane: i, across: first}), width) for i in range(lanes)]
+                    pieces = [
+                        fetch(offset_at({lane: i, across: first}), width) for i in range(lanes)
+                    ]
                     return emit.from_pieces(pieces)[steps[across] - first]
                 if mask.number and 0 < step <= _SHUFFLED_STRIDE:
                     return self._every_nth(fetch, offset_at, lane, step)
@@ -264,7 +270,9 @@ class Expressions:
             if where.number is not False:
                 address = emit.address(pointer, self.value(index, scope, steps | changed))
                 masks = () if where.number else (emit.broadcast(where, part.lanes),)
-                emit.in_place(scope.region, Low.STORE, part.dtype, part.lanes, (address, part, *masks))
+                emit.in_place(
+                    scope.region, Low.STORE, part.dtype, part.lanes, (address, part, *masks)
+                )
 
         if lane is None:
             put({}, value, mask)

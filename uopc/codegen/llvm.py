@@ -161,7 +161,11 @@ class _Renderer:
         phis = [f"  {counter} = phi i64 [{start}, %{before}], [{following}, %{last}]"]
         for values in zip(loop.initial, loop.carried, loop.updated, loop.results, strict=True):
             initial, carried, updated, result = map(self._name, values)
-            kind, entered, looped = _type(values[1]), f"[{initial}, %{before}]", f"[{updated}, %{last}]"
+            kind, entered, looped = (
+                _type(values[1]),
+                f"[{initial}, %{before}]",
+                f"[{updated}, %{last}]",
+            )
             phis.append(f"  {carried} = phi {kind} {entered}, {looped}")
             self._lines.append(f"  {result} = phi {kind} {f'{entered}, ' * may_skip}{looped}")
         self._lines[head:head] = phis
@@ -181,7 +185,9 @@ class _Renderer:
         if op in (Low.BROADCAST, Low.BUILD):
             vector = "poison"
             for lane, part in enumerate(src):
-                vector = self._let(f"insertelement {kind} {vector}, {self._typed(part)}, i32 {lane}")
+                vector = self._let(
+                    f"insertelement {kind} {vector}, {self._typed(part)}, i32 {lane}"
+                )
             if op is Low.BUILD:
                 return vector
             zeros = f"<{value.lanes} x i32> zeroinitializer"
@@ -211,10 +217,14 @@ class _Renderer:
             assert isinstance(op, Ops)
             return self._let(f"{_BINARY[op][column]} {_type(src[0])} {names[0]}, {names[1]}")
         if op is Ops.NEG:
-            return self._let(f"sub {kind} zeroinitializer, {names[0]}" if column else f"fneg {kind} {names[0]}")
+            return self._let(
+                f"sub {kind} zeroinitializer, {names[0]}" if column else f"fneg {kind} {names[0]}"
+            )
         suffix = _suffix(_element(value.dtype), value.lanes)
         if op is Ops.ABS and column:
-            return self._let(self._call(kind, f"llvm.abs.{suffix}", (kind, names[0]), ("i1", "false")))
+            return self._let(
+                self._call(kind, f"llvm.abs.{suffix}", (kind, names[0]), ("i1", "false"))
+            )
         if op in (Ops.MAX, Ops.MIN) and not column:
             return self._extreme(value)
         arguments = [(kind, name) for name in names]
@@ -262,7 +272,9 @@ class _Renderer:
         kind, element, lanes = _type(value), _element(value.dtype), value.lanes
         flag = self._name(condition)
         if lanes > 1:
-            flag = self._let(f"icmp ne i{lanes} {self._let(f'bitcast {self._typed(condition)} to i{lanes}')}, 0")
+            flag = self._let(
+                f"icmp ne i{lanes} {self._let(f'bitcast {self._typed(condition)} to i{lanes}')}, 0"
+            )
         before, rare, after = self._label, self._fresh("rare"), self._fresh("done")
         self._lines.append(f"  br i1 {flag}, label %{rare}, label %{after}")
         self._begin(rare)
@@ -270,11 +282,17 @@ class _Renderer:
         exact = "poison"
         for lane in range(lanes):
             parts = [
-                self._let(f"extractelement {self._typed(x)}, i32 {lane}") if lanes > 1 else self._name(x)
+                self._let(f"extractelement {self._typed(x)}, i32 {lane}")
+                if lanes > 1
+                else self._name(x)
                 for x in operands
             ]
             one = self._let(self._call(element, function, *[(element, part) for part in parts]))
-            exact = self._let(f"insertelement {kind} {exact}, {element} {one}, i32 {lane}") if lanes > 1 else one
+            exact = (
+                self._let(f"insertelement {kind} {exact}, {element} {one}, i32 {lane}")
+                if lanes > 1
+                else one
+            )
         mixed = self._let(f"select {self._typed(condition)}, {kind} {exact}, {self._typed(usual)}")
         self._lines.append(f"  br label %{after}")
         self._begin(after)
@@ -286,7 +304,9 @@ class _Renderer:
         kind, flags = _vector(element, lanes), _vector("i1", lanes)
         if masks or pointer.lanes > 1:
             verb = "gather" if pointer.lanes > 1 else "load"
-            function = f"llvm.masked.{verb}.{_suffix(element, lanes)}.{_suffix('ptr', pointer.lanes)}"
+            function = (
+                f"llvm.masked.{verb}.{_suffix(element, lanes)}.{_suffix('ptr', pointer.lanes)}"
+            )
             mask = self._name(masks[0]) if masks else "splat (i1 true)"
             address = (_type(pointer), self._name(pointer))
             arguments = address, ("i32", "1"), (flags, mask), (kind, "zeroinitializer")

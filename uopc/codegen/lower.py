@@ -13,12 +13,20 @@ from typing import NamedTuple
 from uopc.codegen.decompose import decompose, is_float_sum
 from uopc.codegen.expressions import LINE, Expressions
 from uopc.codegen.program import I64, Loop, Low, Program, Region, Value
-from uopc.codegen.scope import ALL_LANES, Scope, Steps, lane_of
+from uopc.codegen.scope import ALL_LANES, Scope, Steps, holds, lane_of
 from uopc.dtype import dtypes
 from uopc.ir import symbolic as sym
 from uopc.ir.graph import identity
 from uopc.ir.kernel import (
-    Kernel, body_of, flat_index, is_unrolled, length_of, own_guards, own_ranges, size_of, volume,
+    Kernel,
+    body_of,
+    flat_index,
+    is_unrolled,
+    length_of,
+    own_guards,
+    own_ranges,
+    size_of,
+    volume,
 )  # fmt: skip
 from uopc.ir.ops import AxisType, Ops
 from uopc.ir.uop import UOp
@@ -26,6 +34,8 @@ from uopc.ir.verify import verify_kernel
 
 Carried = list[Value]
 Body = Callable[[Scope, Carried], Carried]
+_WORTH_PEELING = 1 << 17  # Bytes. Each border adds a copy of the loop's body to compile.
+_LONGEST_TAPS, _LARGEST_WINDOW = 7, 49
 _SUBTOTAL_FROM, _SHORTEST_SUBTOTAL = 4096, 128
 
 
@@ -33,6 +43,15 @@ class Piece(NamedTuple):
     start: Value
     stop: Value
     facts: dict[UOp, int | None]
+
+
+class Cut(NamedTuple):
+    """A guard as `weight * loop + known + unknown`, where only open loops are in `known`."""
+
+    guard: UOp
+    weight: int
+    known: UOp
+    unknown: UOp
 
 
 class InRegisters(NamedTuple):
@@ -55,7 +74,9 @@ class InScratch(NamedTuple):
 
     def place(self, index: UOp) -> UOp:
         place = sym.add(sym.mul(flat_index(self.outer), self.row), index)
-        return place if self.lane is None else sym.add(sym.mul(place, size_of(self.lane)), self.lane)
+        return (
+            place if self.lane is None else sym.add(sym.mul(place, size_of(self.lane)), self.lane)
+        )
 
 
 def lower(kernel: Kernel) -> Program:
@@ -75,6 +96,7 @@ class Lowering(Expressions):
         self._offsets: dict[UOp, int] = {}
         self._scratch_bytes = 0
         self._threaded = [rng for rng in kernel.order if rng.arg.type is AxisType.THREAD]
+        self._borders = _borders_of(kernel) if kernel.bytes_moved > _WORTH_PEELING else {}
 
     def program(self, name: str) -> Program:
         sink = self.kernel.ast
@@ -200,7 +222,9 @@ class Lowering(Expressions):
                 total, *rest = totals[number * len(apart) : (number + 1) * len(apart)]
                 for part in rest:
                     total = emit.alu(op, total, part)
-                results.append((output, emit.across_lanes(op, total) if lane in unrolled else total))
+                results.append(
+                    (output, emit.across_lanes(op, total) if lane in unrolled else total)
+                )
             return results
 
         moved_in = [i for i, rng in enumerate(loops) if rng in block.ranges]
@@ -304,6 +328,20 @@ class Lowering(Expressions):
             carried = after
         return carried
 
+    def _borders_crossed_by(self, loop: UOp, scope: Scope) -> list[Cut]:
+        """The conditions of pads that `loop` decides, so that its middle can do without them."""
+        waiting = {
+            border: loops - scope.counters.keys()
+            for border, loops in self._borders.items()
+            if border not in scope.facts
+        }
+        if not all(waiting.values()):  # This is already an edge, where few steps are.
+            return []
+        cuts = (
+            _cut_of(border, loop, scope) for border, loops in waiting.items() if loops == {loop}
+        )
+        return [cut for cut in cuts if cut is not None]
+
     def _pieces(self, loop: UOp, guards: Sequence[UOp], scope: Scope) -> list[Piece]:
         emit = self.emit
         start, stop = emit.const(0), emit.const(size_of(loop))
@@ -324,19 +362,17 @@ class Lowering(Expressions):
             return emit.alu(Ops.MAX, start, self.value(first, scope, {})), stop
 
         settled: dict[UOp, int | None] = {}
-        cutting: list[tuple[UOp, int, UOp, UOp]] = []
+        cutting: list[Cut] = []
         for guard in guards:
-            weights, offset = sym.terms(guard)
-            if not (weight := weights.pop(loop, 0)) or any(loop in t.ranges for t in weights):
+            if holds(guard, scope) or (cut := _cut_of(guard, loop, scope)) is None:
                 continue
-            open_terms = [t for t in weights if t.counters <= scope.counters.keys()]
-            known = sym.weighted_sum([(t, weights.pop(t)) for t in open_terms], offset)
-            unknown = sym.weighted_sum(weights.items())
-            start, stop = narrowed(start, stop, sym.add(known, unknown.low), weight)
-            if not weights:
+            start, stop = narrowed(start, stop, sym.add(cut.known, cut.unknown.low), cut.weight)
+            if cut.unknown is sym.ZERO:
                 settled[guard] = None
-            elif all(map(is_unrolled, unknown.counters)):
-                cutting.append((guard, weight, known, unknown))
+            elif all(map(is_unrolled, cut.unknown.counters)):
+                cutting.append(cut)
+        tails = len(cutting)
+        cutting += self._borders_crossed_by(loop, scope)
         if not cutting:
             return [Piece(start, stop, settled)]
 
@@ -351,7 +387,7 @@ class Lowering(Expressions):
         tail = Piece(last, stop, settled)
         guard, weight, known, unknown = cutting[0]
         weights, offset = sym.terms(known)
-        if len(cutting) == 1 and unknown.high - unknown.low < weight:
+        if len(cutting) == tails == 1 and unknown.high - unknown.low < weight:
             # The loops move in whole multiples, so wherever the tail falls it has one length.
             if all(other % weight == 0 for other in weights.values()):
                 part = (offset + unknown.high) % weight - unknown.high
@@ -359,6 +395,32 @@ class Lowering(Expressions):
                     return [whole._replace(start=start, stop=stop)]
                 tail = Piece(last, stop, settled | {guard: part})
         return [Piece(start, first, settled), whole, tail]
+
+
+def _borders_of(kernel: Kernel) -> dict[UOp, set[UOp]]:
+    """Conditions that fail only at the edges of an array, and the loops that cross that array."""
+    gates = [node.src[2] for node in kernel.nodes if node.op is Ops.LOAD and len(node.src) == 3]
+    parts = [part for gate in gates for part in sym.conjuncts(gate) if part.op is Ops.CMPLT]
+    borders = [part.src[0] for part in parts if part.src[1] is sym.ZERO]
+    for block in kernel.blocks:
+        if block.op is Ops.FOLD and volume(own_ranges(block)) <= _LARGEST_WINDOW:
+            borders += [g for g in own_guards(block) if not g.counters.isdisjoint(block.ranges)]
+    found = {}
+    for border in borders:
+        weights = sym.terms(border)[0]
+        loops = [t for t in weights if t.op is Ops.RANGE and not is_unrolled(t)]
+        if crossing := {rng for rng in loops if abs(weights[rng]) * rng.high >= _LONGEST_TAPS}:
+            found[border] = crossing
+    return found
+
+
+def _cut_of(guard: UOp, loop: UOp, scope: Scope) -> Cut | None:
+    weights, offset = sym.terms(guard)
+    if not (weight := weights.pop(loop, 0)) or any(loop in term.ranges for term in weights):
+        return None
+    open_terms = [term for term in weights if term.counters <= scope.counters.keys()]
+    known = sym.weighted_sum([(term, weights.pop(term)) for term in open_terms], offset)
+    return Cut(guard, weight, known, sym.weighted_sum(weights.items()))
 
 
 def _is_one_to_one(index: UOp) -> bool:

@@ -122,7 +122,9 @@ class Emitter:
     def constants(self, values: Sequence[Number], dtype: DType) -> Value:
         if len(set(values)) == 1:
             return self.const(values[0], dtype, len(values))
-        return self.pure(Ops.CONST, dtype, len(values), (), tuple([convert(v, dtype) for v in values]))
+        return self.pure(
+            Ops.CONST, dtype, len(values), (), tuple([convert(v, dtype) for v in values])
+        )
 
     def broadcast(self, x: Value, lanes: int) -> Value:
         if x.lanes == lanes:
@@ -190,7 +192,9 @@ class Emitter:
         while x.lanes > 1:
             half = x.lanes // 2
             odd += [self.extract(x, x.lanes - 1)] if x.lanes % 2 else []
-            x = self.alu(op, self.shuffle(x, x, range(half)), self.shuffle(x, x, range(half, 2 * half)))
+            x = self.alu(
+                op, self.shuffle(x, x, range(half)), self.shuffle(x, x, range(half, 2 * half))
+            )
         for rest in odd:
             x = self.alu(op, x, rest)
         return x

@@ -30,7 +30,9 @@ class Scope:
     values: dict[Any, Value] = field(default_factory=dict)
     blocks: dict[UOp, Any] = field(default_factory=dict)  # The results of those that sit here.
 
-    def enter(self, loop: UOp, counter: Value, region: Region, facts: dict[UOp, int | None]) -> Scope:
+    def enter(
+        self, loop: UOp, counter: Value, region: Region, facts: dict[UOp, int | None]
+    ) -> Scope:
         known = self.facts | {guard: Fact(region, part) for guard, part in facts.items()}
         return Scope(region, self, loop, self.counters | {loop: counter}, known)
 
@@ -48,3 +50,7 @@ def lane_of(steps: Steps) -> UOp | None:
         if step == ALL_LANES:
             return rng
     return None
+
+
+def holds(guard: UOp, scope: Scope) -> bool:
+    return guard in scope.facts and scope.facts[guard].looped_part is None

@@ -27,7 +27,12 @@ class Entry(NamedTuple):
 
 def _describe(target: Target) -> dict[str, str | int]:
     features = hashlib.blake2b(target.features.encode(), digest_size=4).hexdigest()
-    return {"device": target.device, "arch": target.arch, "features": features, "threads": target.threads}
+    return {
+        "device": target.device,
+        "arch": target.arch,
+        "features": features,
+        "threads": target.threads,
+    }
 
 
 def path_of(kernel: Kernel, target: Target) -> Path:

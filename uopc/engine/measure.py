@@ -51,7 +51,9 @@ class _Worker:
             root = str(Path(__file__).parents[2])
             code = f"import sys; sys.path.insert(0, {root!r}); import uopc.engine.worker as w; w.serve()"
             pipe, self._parent = subprocess.PIPE, os.getpid()
-            self._process = subprocess.Popen([sys.executable, "-P", "-c", code], stdin=pipe, stdout=pipe)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code], stdin=pipe, stdout=pipe
+            )
         requests, replies = self._process.stdin, self._process.stdout
         assert requests is not None and replies is not None
         try:
@@ -81,14 +83,19 @@ _worker = _Worker()
 
 def candidate_of(kernel: Kernel) -> Candidate:
     program = lower(kernel)
-    return Candidate(render(program), symbol_for(program.name), program.tasks, program.scratch_bytes)
+    return Candidate(
+        render(program), symbol_for(program.name), program.tasks, program.scratch_bytes
+    )
 
 
 class WorkerClock:
     """Measures schedules of one kernel, and checks each against its unscheduled form."""
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        if target.is_gpu or (target.triple, target.features) != (Target.cpu().triple, Target.cpu().features):
+        if target.is_gpu or (target.triple, target.features) != (
+            Target.cpu().triple,
+            Target.cpu().features,
+        ):
             raise DeviceError(f"cannot time kernels for {target.arch}: it is not this machine")
         self._kernel, self._target = kernel, target
         self._candidates: weakref.WeakKeyDictionary[Kernel, Candidate] = weakref.WeakKeyDictionary()
@@ -113,19 +120,25 @@ class WorkerClock:
                     for var in kernel.scalars
                 ]  # fmt: skip
                 _worker.prepared_for = None
-                _worker.ask(2 * self._longest, "prepare", self._target, specs, scalars, candidate_of(kernel))
+                _worker.ask(
+                    2 * self._longest, "prepare", self._target, specs, scalars, candidate_of(kernel)
+                )
                 _worker.prepared_for = kernel.ast, self._target
             return _worker.ask(seconds, *request)
 
     def measure(self, scheduler: Scheduler, give_up_after: float = math.inf) -> Measurement:
         seconds = min(self._longest, PATIENCE_SECONDS / 4 + 50 * give_up_after)
         try:
-            return Measurement(*self._ask(seconds, "measure", self._candidate(scheduler), give_up_after))
+            return Measurement(
+                *self._ask(seconds, "measure", self._candidate(scheduler), give_up_after)
+            )
         except WorkerError as error:
             return Measurement(math.inf, False, str(error))
 
     def compare(self, first: Scheduler, second: Scheduler) -> float:
         try:
-            return float(self._ask(self._longest, "compare", *map(self._candidate, (first, second))))
+            return float(
+                self._ask(self._longest, "compare", *map(self._candidate, (first, second)))
+            )
         except WorkerError:
             return math.inf

@@ -89,7 +89,9 @@ def search(
     for trial in found.trials:
         if not trial.correct and not trial.error.startswith("no answer"):
             fault = trial.error or "a wrong result"
-            warnings.warn(f"uopc rejects {trial.scheduler!r} of {kernel.name}: {fault}", stacklevel=2)
+            warnings.warn(
+                f"uopc rejects {trial.scheduler!r} of {kernel.name}: {fault}", stacklevel=2
+            )
     first = found.trials[0]
     if first.error:  # Nothing could be measured, so nothing was learnt.
         return SearchResult(first.scheduler, found.trials)

@@ -22,7 +22,12 @@ from uopc.target import Target
 Array = np.ndarray[Any, Any]
 _MARGIN = 64  # Elements around each output that no kernel may touch.
 _TIMED_SECONDS, _MOST_RUNS = 0.02, 50
-_TOLERANCES = {dtypes.float16: 4e-3, dtypes.bfloat16: 3e-2, dtypes.float32: 1e-3, dtypes.float64: 1e-9}
+_TOLERANCES = {
+    dtypes.float16: 4e-3,
+    dtypes.bfloat16: 3e-2,
+    dtypes.float32: 1e-3,
+    dtypes.float64: 1e-9,
+}
 
 
 class BufferSpec(NamedTuple):
@@ -42,7 +47,11 @@ class Bench:
     """One kernel's buffers, and what its unscheduled form leaves in them."""
 
     def __init__(
-        self, target: Target, specs: Sequence[BufferSpec], scalars: Sequence[int], reference: Candidate
+        self,
+        target: Target,
+        specs: Sequence[BufferSpec],
+        scalars: Sequence[int],
+        reference: Candidate,
     ) -> None:
         self._target, self._specs = target, specs
         self._loaded: dict[Candidate, tuple[Replay, Library]] = {}

@@ -132,7 +132,9 @@ def reduce(x: UOp, op: Ops, axes: Sequence[int]) -> UOp:
 
 def scan(x: UOp, op: Ops, axis: int) -> UOp:
     """An inclusive running ADD, MUL, MAX or MIN."""
-    return x if upper(x.shape[axis]) <= 1 else UOp(Ops.SCAN, x.dtype, (x,), Along(axis, op), x.shape)
+    return (
+        x if upper(x.shape[axis]) <= 1 else UOp(Ops.SCAN, x.dtype, (x,), Along(axis, op), x.shape)
+    )
 
 
 def gather(x: UOp, index: UOp, axis: int) -> UOp:

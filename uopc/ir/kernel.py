@@ -201,7 +201,11 @@ class Kernel:
             )
             written = block.src[1].src[1] if block.op is Ops.SINK else block.src[-1]
             merit = {
-                rng: (size_of(rng), block.op is not Ops.FOLD and stride(written, rng) == 1, -self.ranks[rng])
+                rng: (
+                    size_of(rng),
+                    block.op is not Ops.FOLD and stride(written, rng) == 1,
+                    -self.ranks[rng],
+                )
                 for rng in own or read
             }
             lanes[block] = max(merit, key=merit.__getitem__, default=None)
@@ -285,7 +289,9 @@ def _share_that_passes(guard: UOp) -> float:
     sums = Counter([offset])
     for term, weight in weights.items():
         count = min(term.high - term.low + 1, 16)
-        steps = [term.low + (2 * i + 1) * (term.high - term.low + 1) // (2 * count) for i in range(count)]
+        steps = [
+            term.low + (2 * i + 1) * (term.high - term.low + 1) // (2 * count) for i in range(count)
+        ]
         spread: Counter[int] = Counter()
         for total, times in sums.items():
             for step in steps if term.counters else [term.high]:

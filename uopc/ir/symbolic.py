@@ -93,7 +93,9 @@ def _binary(op: Ops, left: Dim, right: Dim) -> UOp:
 
 
 def mul(left: Dim, right: Dim) -> UOp:
-    return weighted_sum([(left, right)]) if isinstance(right, int) else _binary(Ops.MUL, left, right)
+    return (
+        weighted_sum([(left, right)]) if isinstance(right, int) else _binary(Ops.MUL, left, right)
+    )
 
 
 def floordiv(left: Dim, right: Dim) -> UOp:

@@ -121,7 +121,7 @@ class UOp:
             for node in toposort([self], lambda node: node.inputs if node._key is None else ()):
                 if node._key is None:
                     sizes = [size if isinstance(size, int) else None for size in node.shape]
-                    text = f"{node.op.name} {node.dtype.name} {node.arg!r} {sizes}".encode()
+                    text = f"{node.op.name} {node.dtype.name} {_spelled(node.arg)} {sizes}".encode()
                     parts = b"".join([source._key or b"" for source in node.inputs])
                     node._key = hashlib.blake2b(text + parts, digest_size=16).digest()
         assert self._key is not None
@@ -207,6 +207,13 @@ class UOp:
 
 def const(value: Number, dtype: DType = INDEX) -> UOp:
     return UOp(Ops.CONST, dtype, (), convert(value, dtype))
+
+
+def _spelled(arg: Any) -> str:
+    """Leaves out fields at their defaults, so that a new field does not change stored keys."""
+    if not (defaults := getattr(arg, "_field_defaults", None)):
+        return repr(arg)
+    return repr([item for item in arg._asdict().items() if item not in defaults.items()])
 
 
 def _widest(src: tuple[UOp, ...]) -> Shape:

@@ -2,7 +2,14 @@
 
 from uopc.ir.ops import AxisType
 from uopc.ir.opts import KernelInfo, Opt, OptOps
-from uopc.opt.errors import AxisMissing, AxisOutOfBounds, BadAmount, OptError, OverLimit, WrongAxisType
+from uopc.opt.errors import (
+    AxisMissing,
+    AxisOutOfBounds,
+    BadAmount,
+    OptError,
+    OverLimit,
+    WrongAxisType,
+)
 from uopc.opt.scheduler import Scheduler
 from uopc.target import Target
 

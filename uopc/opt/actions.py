@@ -35,13 +35,17 @@ def proposals(scheduler: Scheduler) -> Iterator[Opt]:
         if target.is_gpu:
             yield from (Opt.local(axis, n) for n in (4, 8, 16, 32) if n <= size)
         elif target.threads > 1:
-            yield from (Opt.thread(axis, n * target.threads) for n in (1, 4) if n * target.threads <= size)
+            yield from (
+                Opt.thread(axis, n * target.threads) for n in (1, 4) if n * target.threads <= size
+            )
         yield from (Opt.swap(axis, other) for other in loops if other > axis)
         yield from (Opt.stage(axis, load) for load in loads)
         yield Opt.merge(axis)
         yield Opt.prefetch(axis, 2048)
     for place in range(len(scheduler.axes_of(AxisType.REDUCE)) * target.is_gpu):
-        yield from (Opt(op, place, n) for op in (OptOps.GROUP, OptOps.GROUPTOP) for n in (4, 16, 32))
+        yield from (
+            Opt(op, place, n) for op in (OptOps.GROUP, OptOps.GROUPTOP) for n in (4, 16, 32)
+        )
 
 
 def actions(scheduler: Scheduler) -> list[Opt]:

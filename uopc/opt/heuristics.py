@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from uopc.ir.kernel import Kernel, body_of, is_unrolled, own_guards, own_ranges, size_of, stride, volume
+from uopc.ir.kernel import (
+    Kernel,
+    body_of,
+    is_unrolled,
+    own_guards,
+    own_ranges,
+    size_of,
+    stride,
+    volume,
+)
 from uopc.ir.ops import ELEMENTARY, ELEMENTWISE, AxisType, Ops
 from uopc.ir.opts import Opt, OptOps
 from uopc.ir.uop import UOp
@@ -45,7 +54,9 @@ def _schedule(sketch: Sketch) -> None:
         schedule_chain(sketch, products, tile)
         _vectorise_blocks(sketch, {axis for sums in tiled for axis in sums})
     else:
-        work = sum(_work(block) * volume([*block.ranges, *own_ranges(block)]) for block in kernel.blocks)
+        work = sum(
+            _work(block) * volume([*block.ranges, *own_ranges(block)]) for block in kernel.blocks
+        )
         outer = _vectorise(sketch)
         if target.threads > 1:
             sketch.thread(outer, min(_TASKS_PER_THREAD * target.threads, work // _TASK_WORK))
@@ -181,7 +192,9 @@ def _share_loads_among_rows(sketch: Sketch, outputs: list[UOp]) -> None:
         return
     larger, smaller = sorted(sides, key=lambda side: -volume(side.axes))
     count = min(3, size_of(smaller.axes[-1])) if smaller.axes else 1
-    sketch.split(OptOps.UPCAST, larger.axes[-1].arg.id, min({1: 8, 2: 4, 3: 3}[count], size_of(larger.axes[-1])))
+    sketch.split(
+        OptOps.UPCAST, larger.axes[-1].arg.id, min(4 if count < 3 else 3, size_of(larger.axes[-1]))
+    )
     for rng in smaller.axes[-1:]:
         sketch.split(OptOps.UPCAST, rng.arg.id, count)
     # The larger operand passes through the cache once.
@@ -197,7 +210,9 @@ def _stream_the_rows(sketch: Sketch, fold: UOp, lane: UOp, shareable: list[int])
     if own_guards(fold) and sketch.kernel.extent(inner) is None:
         return shareable
     others = [n for n in ids(sketch.loops_of(sketch.kernel.ast)) if n != axis]
-    tasks = ceil_div(2 * sketch.target.threads, max(volume(own_ranges(sketch.kernel.ast)) // size_of(lane), 1))
+    tasks = ceil_div(
+        2 * sketch.target.threads, max(volume(own_ranges(sketch.kernel.ast)) // size_of(lane), 1)
+    )
     stretches, stretch = sketch.tile(axis, min(ceil_div(sketch.size(axis), tasks), 128))
     groups, group = sketch.tile(inner.arg.id, 4)
     sketch.reorder([*others, stretches, *ids(own_ranges(fold)[:-1]), groups, stretch, group])
@@ -219,7 +234,9 @@ def _tile_a_transpose(sketch: Sketch, lane: UOp, across: UOp) -> list[int]:
     sink = sketch.kernel.ast
     if stride(sink.src[1].src[1], across) == 1:
         lane, across = across, lane
-    others = [rng.arg.id for rng in own_ranges(sink) if rng not in (lane, across) and not rng.arg.ordered]
+    others = [
+        rng.arg.id for rng in own_ranges(sink) if rng not in (lane, across) and not rng.arg.ordered
+    ]
     line = _LINE // max(sink.src[1].src[0].dtype.itemsize, 4)
     lanes = _fitted(size_of(lane), line // 2, 2)
     sketch.split(OptOps.UPCAST, lane.arg.id, lanes)

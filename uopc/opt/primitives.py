@@ -7,8 +7,18 @@ from collections import Counter
 from uopc.dtype import INDEX
 from uopc.ir import symbolic as sym
 from uopc.ir.kernel import (
-    Kernel, flat_index, is_unrolled, load, make_loops, make_range, own_guards, own_ranges,
-    replace_ranges, size_of, stride, volume,
+    Kernel,
+    flat_index,
+    is_unrolled,
+    load,
+    make_loops,
+    make_range,
+    own_guards,
+    own_ranges,
+    replace_ranges,
+    size_of,
+    stride,
+    volume,
 )  # fmt: skip
 from uopc.ir.ops import BLOCKS, ELEMENTWISE, Axis, AxisType, Ops, Stage
 from uopc.ir.rewrite import substitute

@@ -13,7 +13,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from uopc.ir.kernel import (
-    Kernel, body_of, factors_of, length_of, own_guards, own_ranges, size_of, stride,
+    Kernel,
+    body_of,
+    factors_of,
+    length_of,
+    own_guards,
+    own_ranges,
+    size_of,
+    stride,
     volume,
 )  # fmt: skip
 from uopc.ir.ops import AxisType, Ops
@@ -96,7 +103,6 @@ def _tiles(kernel: Kernel, block: UOp, target: Target) -> Iterator[Tile]:
     # Products over the same results can share vectors. Other blocks need them along their own.
     others = [b for b in others if b.ranges != block.ranges or not sides_of(kernel, b)]
     taken = {rng for other in others for rng in other.ranges}
-    inner = _sum_order(block)[-1]
     bounded = {rng for guard in own_guards(block) for rng in guard.counters}
     for vectors, rows in sides[::-1], sides:
         for axis in reversed([rng for rng in vectors.axes if rng not in taken]):
@@ -108,7 +114,9 @@ def _tiles(kernel: Kernel, block: UOp, target: Target) -> Iterator[Tile]:
             for count in (2, 4, 1):
                 most = min((target.vector_registers - count - 1) // count, 12)
                 for row_axes in _row_tiles(rows, most):
-                    lines = _lines_per_step(rows, row_axes, inner) + count * target.vector_bytes / _LINE
+                    lines = (
+                        _lines_per_step(rows, row_axes, block) + count * target.vector_bytes / _LINE
+                    )
                     steps = _tile_cycles(axis, width, count, row_axes, lines)
                     steps *= 1 + (axis in bounded) + any(rng in bounded for rng, _ in row_axes) / 2
                     covered = size_of(axis) * volume(rng for rng, _ in row_axes)
@@ -119,19 +127,22 @@ def _tiles(kernel: Kernel, block: UOp, target: Target) -> Iterator[Tile]:
 def _sum_order(block: UOp) -> list[UOp]:
     """As in memory, unless the innermost loop would be too short to run well."""
     loops = list(own_ranges(block))
-    if size_of(loops[-1]) < 8:
+    if size_of(loops[-1]) < 6:
         loops.append(loops.pop(loops.index(max(reversed(loops), key=size_of))))
     return loops
 
 
-def _lines_per_step(rows: Side, row_axes: Sequence[tuple[UOp, int]], inner: UOp) -> float:
-    """The cache lines of the row side that each step of the sum is the first to read."""
-
-    def lines(rng: UOp) -> float:
-        step = rows.strides[rng]
-        return 1.0 if step is None else min(step * rows.value.dtype.itemsize / _LINE, 1.0)
-
-    return lines(inner) * math.prod(1 + (count - 1) * lines(rng) for rng, count in row_axes)
+def _lines_per_step(rows: Side, row_axes: Sequence[tuple[UOp, int]], block: UOp) -> float:
+    """The cache lines of the row side that a tile reads, over the steps of its sum."""
+    itemsize = rows.value.dtype.itemsize
+    walked = [*row_axes, *((rng, size_of(rng)) for rng in own_ranges(block))]
+    stretches, length = 1, itemsize
+    for step, count in sorted(((rows.strides[r] or _LINE) * itemsize, n) for r, n in walked):
+        if step < length + _LINE / 2:
+            length += step * (count - 1)
+        else:
+            stretches *= count
+    return stretches * (length / _LINE + 0.5) / volume(own_ranges(block))
 
 
 def _tile_cycles(
@@ -142,14 +153,21 @@ def _tile_cycles(
     total = 0.0
     for parts in itertools.product(*shapes):
         if height := math.prod(n for _, n in parts):
-            busy = max(count * height / 2, (count + height) / 2 * 1.1, _FMA_LATENCY, lines * _PER_LINE)
-            total += math.prod(times for times, _ in parts) * (busy + 0.1)
+            busy = max(
+                count * height / 2, (count + height) / 2 * 1.1, _FMA_LATENCY, lines * _PER_LINE
+            )
+            total += math.prod(times for times, _ in parts) * (busy + 0.1 + lines / 20)
     return total * ceil_div(size_of(axis), count * width)
+
+
+def _is_windowed(side: Side) -> bool:
+    """Whether it reads elements several times, so that a packed copy would be larger."""
+    return side.access is not None and volume(side.value.ranges) > length_of(side.access.src[0])
 
 
 def _is_far_apart(rows: Side, block: UOp) -> bool:
     """Whether each step of the sum reads another line, over more than a cache can keep."""
-    if rows.access is None or volume(rows.value.ranges) > length_of(rows.access.src[0]):
+    if rows.access is None or _is_windowed(rows):
         return False
     inner = _sum_order(block)[-1]
     step = (rows.strides[inner] or 0) * rows.value.dtype.itemsize
@@ -199,7 +217,7 @@ def schedule_product(sketch: Sketch, block: UOp, tile: Tile) -> None:
 
     live_rows = sketch.live(rows)
     in_order = tile.vectors.strides[tile.axis] == 1
-    if live_rows and (row_tiles > 2 or not in_order):
+    if live_rows and (row_tiles > (4 if _is_windowed(tile.vectors) else 2) or not in_order):
         pack(sketch, tile.vectors, sums, live_rows[0])
     elif not in_order and tile.vectors.strides[_sum_order(block)[-1]] == 1:
         sketch.split(OptOps.UNROLL, sums[-1], 4)  # Transposes in registers, as it goes.
@@ -210,7 +228,10 @@ def schedule_product(sketch: Sketch, block: UOp, tile: Tile) -> None:
         for level in sketch.live([*outside, *rows, in_a_panel])[:1]:
             pack(sketch, tile.rows, sums, level)
     # Windows overlap from step to step, and their shared loads would crowd the registers.
-    if not any(tile.rows.strides[rng] == tile.rows.strides[_sum_order(block)[-1]] for rng, _ in tile.row_axes):
+    if not any(
+        tile.rows.strides[rng] == tile.rows.strides[_sum_order(block)[-1]]
+        for rng, _ in tile.row_axes
+    ):
         unroll_the_sum(sketch, sums, tile.cycles)
 
 
@@ -227,7 +248,9 @@ def _block_the_sum(sketch: Sketch, sums: list[int]) -> tuple[list[int], list[int
         if inner * size > 1.5 * _SUM_BLOCK:
             amount = ceil_div(size, ceil_div(size * inner, _SUM_BLOCK))
             outer, rest = sketch.tile(sums[position], amount)
-            return sketch.live([*sums[:position], outer]), sketch.live([rest, *sums[position + 1 :]])
+            return sketch.live([*sums[:position], outer]), sketch.live(
+                [rest, *sums[position + 1 :]]
+            )
         inner *= size
     return [], sums
 
@@ -326,5 +349,3 @@ def schedule_chain(sketch: Sketch, products: Sequence[UOp], tile: Tile) -> list[
             pack(sketch, chosen.vectors, sums, level[0])
         unroll_the_sum(sketch, sums, chosen.cycles)
     return done
-
-

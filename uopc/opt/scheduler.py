@@ -12,7 +12,14 @@ from uopc.ir.printer import nest
 from uopc.ir.uop import UOp
 from uopc.ir.verify import verify_kernel
 from uopc.opt import primitives
-from uopc.opt.errors import AxisMissing, AxisOutOfBounds, BadAmount, OptError, OverLimit, WrongAxisType
+from uopc.opt.errors import (
+    AxisMissing,
+    AxisOutOfBounds,
+    BadAmount,
+    OptError,
+    OverLimit,
+    WrongAxisType,
+)
 from uopc.target import Target
 
 _UPCASTABLE = (AxisType.GLOBAL, AxisType.LOCAL, AxisType.LOOP)
@@ -155,7 +162,9 @@ class Scheduler:
         elif op in (OptOps.GROUP, OptOps.GROUPTOP):
             choices = self.axes_of(AxisType.REDUCE)
         if not _is_whole(axis) or not 0 <= axis < len(choices):
-            raise AxisOutOfBounds(f"{op.name} has {len(choices)} axes to choose from in {self}, not {axis!r}")
+            raise AxisOutOfBounds(
+                f"{op.name} has {len(choices)} axes to choose from in {self}, not {axis!r}"
+            )
         return choices[axis]
 
     def convert_loop_to_global(self) -> None:
@@ -180,7 +189,9 @@ class Scheduler:
         if not _is_whole(amount) or amount < 1 or size is None or size % amount:
             raise BadAmount(f"{amount!r} does not divide an axis of {size or 'symbolic'} size")
         if (type in REDUCING) != (rng.arg.type in REDUCING) or is_unrolled(rng):
-            raise WrongAxisType(f"a {type.name} axis cannot be split from a {rng.arg.type.name} axis")
+            raise WrongAxisType(
+                f"a {type.name} axis cannot be split from a {rng.arg.type.name} axis"
+            )
         kernel, shrunk, new = self._split(rng, int(amount), type, top)
         self._accept(kernel)
         return shrunk, new
@@ -226,7 +237,9 @@ class Scheduler:
         if op is OptOps.PADTO:
             if is_unrolled(rng) or not arg:
                 raise WrongAxisType("it is unrolled") if arg else BadAmount("the multiple is 0")
-            return primitives.change(kernel, rng, rng.arg._replace(size=-(-size_of(rng) // arg) * arg))
+            return primitives.change(
+                kernel, rng, rng.arg._replace(size=-(-size_of(rng) // arg) * arg)
+            )
         takes, makes = _SPLITS[op]
         if rng.arg.type not in takes:
             letters = " or ".join(kind.value for kind in takes)
@@ -234,7 +247,9 @@ class Scheduler:
         if not arg and kernel.extent(rng) is None:
             raise BadAmount("a symbolic axis has no whole size to take")
         top = op in (OptOps.THREAD, OptOps.GROUPTOP)
-        return self._split(rng, arg or size_of(rng), makes or rng.arg.type, top, op is OptOps.LANES)[0]
+        return self._split(
+            rng, arg or size_of(rng), makes or rng.arg.type, top, op is OptOps.LANES
+        )[0]
 
     def _split(
         self, rng: UOp, amount: int, kind: AxisType, top: bool, lanes: bool = False
@@ -254,7 +269,11 @@ class Scheduler:
 
     def _swap(self, first: UOp, second: UOp) -> Kernel:
         kinds = {first.arg.type, second.arg.type}
-        if first is second or is_unrolled(first) or not (len(kinds) == 1 or kinds == set(_SEQUENTIAL)):
+        if (
+            first is second
+            or is_unrolled(first)
+            or not (len(kinds) == 1 or kinds == set(_SEQUENTIAL))
+        ):
             raise WrongAxisType("SWAP takes two loops of one type, or an L and an R")
         return primitives.swap(self._kernel, first, second)
 

@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from uopc.ir.kernel import Kernel
+from uopc.ir.kernel import Kernel, volume
+from uopc.ir.ops import AxisType
 from uopc.ir.opts import Opt, OptOps
 from uopc.opt.actions import proposals
 from uopc.opt.errors import OptError
@@ -21,6 +22,7 @@ from uopc.target import Target
 _PER_ROUND = 8  # New candidates from each member of the beam.
 _PATIENCE = 3  # Rounds without a gain.
 _GAIN = 0.97  # Less than this is taken for noise.
+_WORTH_THREADS = 30e-6
 _AMOUNTS = (OptOps.UPCAST, OptOps.UNROLL, OptOps.LANES, OptOps.TILE, OptOps.THREAD, OptOps.PREFETCH)
 
 
@@ -57,6 +59,7 @@ def beam_search(
 ) -> SearchResult:  # fmt: skip
     """Starts from the heuristic's schedule, and leaves it only for a gain that repeats."""
     rng = random.Random(kernel.ast.key)
+    start = heuristic(kernel, target)
     seen: set[object] = set()
     trials: list[Trial] = []
 
@@ -67,12 +70,18 @@ def beam_search(
         if (identity := (candidate.ast.ast, candidate.ast.order)) in seen:
             return False
         seen.add(identity)
+        if (
+            trials
+            and trials[0].seconds > _WORTH_THREADS
+            and _busy_threads(candidate) < _busy_threads(start)
+        ):
+            return False  # It could win only while other processes hold the cores.
         limit = min((1.5 * trial.seconds for trial in leaders()), default=math.inf)
         trials.append(Trial(candidate, *clock.measure(candidate, limit)))
         on_trial(trials[-1])
         return True
 
-    attempt(start := heuristic(kernel, target))
+    attempt(start)
     deadline = time.monotonic() + seconds
     for variant in _variants(kernel, target):
         if time.monotonic() < deadline:
@@ -87,11 +96,21 @@ def beam_search(
                 tried += attempt(mutant)
         idle_rounds = 0 if leaders()[0].seconds < _GAIN * beam[0].seconds else idle_rounds + 1
 
-    best = start if trials[0].correct else next((t.scheduler for t in leaders()), Scheduler(kernel, target))
+    best = (
+        start
+        if trials[0].correct
+        else next((t.scheduler for t in leaders()), Scheduler(kernel, target))
+    )
     for rival in leaders():
-        if rival.scheduler is not best and all(clock.compare(rival.scheduler, best) < _GAIN for _ in range(2)):
+        if rival.scheduler is not best and all(
+            clock.compare(rival.scheduler, best) < _GAIN for _ in range(2)
+        ):
             best = rival.scheduler
     return SearchResult(best, trials)
+
+
+def _busy_threads(scheduler: Scheduler) -> int:
+    return min(volume(scheduler.ranges_of(AxisType.THREAD)), scheduler.target.threads)
 
 
 def _replay(kernel: Kernel, target: Target, opts: Sequence[Opt]) -> Scheduler | None:
@@ -129,7 +148,11 @@ def _mutants(kernel: Kernel, parent: Scheduler, rng: random.Random) -> Iterator[
         [*opts[:i], opt._replace(arg=amount), *opts[i + 1 :]]
         for i, opt in enumerate(opts)
         if opt.op in _AMOUNTS and opt.arg
-        for amount in {opt.arg * 2, opt.arg // 2, *((opt.arg + 1, opt.arg - 1) if opt.arg < 8 else ())}
+        for amount in {
+            opt.arg * 2,
+            opt.arg // 2,
+            *((opt.arg + 1, opt.arg - 1) if opt.arg < 8 else ()),
+        }
         if amount > 0
     ]
     shorter = [[*opts[:i], *opts[i + 1 :]] for i in range(len(opts))]

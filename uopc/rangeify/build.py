@@ -6,11 +6,10 @@ from collections.abc import Collection, Sequence
 
 from uopc.dtype import INDEX, VOID, dtypes, promote
 from uopc.ir import symbolic as sym
-from uopc.ir.graph import identity
-from uopc.ir.kernel import load, make_loops, param, store
+from uopc.ir.kernel import load, param, store
 from uopc.ir.ops import ELEMENTWISE, MOVEMENT, Combine, Ops, Stage
-from uopc.ir.rewrite import Pattern, Rules, rewrite, substitute
-from uopc.ir.uop import UOp, capacity, toposort, upper
+from uopc.ir.rewrite import Pattern, Rules, rewrite
+from uopc.ir.uop import UOp, capacity, upper
 from uopc.rangeify.costs import product_operands
 from uopc.rangeify.draft import Computed, Draft, Need, Staged
 from uopc.rangeify.indexing import Point
@@ -93,7 +92,7 @@ class Builder:
             return sources[0].cast(promote(node.dtype, wide)) if node.dtype.is_float else sources[0]
         if op is Ops.REDUCE:
             assert detail is not None
-            return _fold(node.arg.op, detail, sources[0])
+            return UOp(Ops.FOLD, node.dtype, (detail, sources[0]), Combine(node.arg.op))
         if op in MOVEMENT and detail is not None and detail is not sym.TRUE:
             fill = sources[1] if op is Ops.PAD else node.const_like(0)
             return sym.SIMPLIFY.step(detail.where(sources[0], fill))
@@ -114,13 +113,16 @@ class Builder:
         return rewrite(ast, rules)
 
     def _layout(self, place: Point, values: Sequence[UOp]) -> list[int]:
-        """Follows the largest input, except that a convolution puts its new channels last.
+        """Follows the largest input, except where another axis would make better vectors.
 
-        Its vectors then run along them, which suits every stride, dilation and image size.
+        A convolution puts its new channels last, which suits every stride and image size. A gather
+        puts the axes of its index first.
         """
         ranges = list(self._draft.ranges)
         if not self._draft.products:
             ranges = memory_order(ranges, values)
+            picked = [self._value(need).ranges for need, _ in self._draft.gathered.values()]
+            ranges.sort(key=lambda rng: not any(rng in index for index in picked))
         for item in self._draft.items:
             operands = product_operands(item.node) if isinstance(item, Computed) else None
             for windowed in [operand for operand in operands or () if operand.windowed]:
@@ -128,37 +130,3 @@ class Builder:
                 ranges.sort(key=lambda rng, spatial=spatial: rng not in spatial)  # type: ignore[misc]
         ranks = {rng: rank for rank, rng in enumerate(ranges)}
         return sorted(range(len(place.index)), key=lambda axis: ranks.get(place.index[axis], -1))
-
-
-def _fold(op: Ops, loops: UOp, value: UOp) -> UOp:
-    """A mask that only hides elements from the reduction becomes a bound on its loops."""
-    ranges, guards = loops.src[: loops.arg], list(loops.src[loops.arg :])
-    while value.op is Ops.WHERE and value.src[2] is identity(op, value.dtype):
-        conditions = sym.conjuncts(value.src[0])
-        if not (bounds := [c for c in conditions if _is_bound(c, ranges)]):
-            break
-        guards += [bound.src[0] for bound in bounds]
-        inner = _without_gates(value.src[1], bounds)
-        rest = sym.conjoin(*[condition for condition in conditions if condition not in bounds])
-        value = sym.SIMPLIFY.step(rest.where(inner, value.src[2]))
-    return UOp(Ops.FOLD, value.dtype, (make_loops(ranges, guards), value), Combine(op))
-
-
-def _is_bound(condition: UOp, ranges: Collection[UOp]) -> bool:
-    if condition.op is not Ops.CMPLT or condition.src[1] is not sym.ZERO:
-        return False
-    terms = sym.terms(condition.src[0])[0]
-    is_linear = all(term.op in (Ops.RANGE, Ops.VAR) and not term.src for term in terms)
-    return is_linear and any(term in ranges for term in terms)
-
-
-def _without_gates(value: UOp, bounds: Collection[UOp]) -> UOp:
-    """Loads that read every counter of a bound are kept in place by it."""
-    ungated = {}
-    for node in toposort([value]):
-        if node.op is Ops.LOAD and len(node.src) == 3 and node.src[0].op is Ops.PARAM:
-            buffer, index, gate = node.src
-            read = sym.terms(index)[0].keys()
-            kept = [c for c in sym.conjuncts(gate) if c not in bounds or not c.ranges <= read]
-            ungated[node] = load(buffer, index, sym.conjoin(*kept))
-    return substitute([value], ungated)[0]

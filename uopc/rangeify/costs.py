@@ -49,7 +49,10 @@ def _reshaped(varying: list[bool], step: UOp) -> list[bool]:
     """An axis varies if its stretch of the flat index overlaps that of one that did."""
 
     def stretches(node: UOp) -> list[tuple[int, int]]:
-        return [(capacity(node.shape[:a]), capacity(node.shape[: a + 1])) for a in range(len(node.shape))]
+        return [
+            (capacity(node.shape[:a]), capacity(node.shape[: a + 1]))
+            for a in range(len(node.shape))
+        ]
 
     old = [span for span, varies in zip(stretches(step.src[0]), varying, strict=False) if varies]
     return [any(max(a, c) < min(b, d) for c, d in old) for a, b in stretches(step)]
@@ -95,9 +98,15 @@ def chains(total: UOp) -> bool:
 
 def is_free(node: UOp) -> bool:
     """Arithmetic on indices, which is never stored: it may turn into loop bounds."""
-    while node.op is Ops.AND and node.src[1].op in COMPARISONS and node.src[1].src[0].dtype is INDEX:
+    while (
+        node.op is Ops.AND and node.src[1].op in COMPARISONS and node.src[1].src[0].dtype is INDEX
+    ):
         node = node.src[0]
-    return node.dtype is INDEX or (node.op in COMPARISONS and node.src[0].dtype is INDEX)
+    return (
+        node.dtype is INDEX
+        or node.op is Ops.CONST
+        or (node.op in COMPARISONS and node.src[0].dtype is INDEX)
+    )
 
 
 def traffic(node: UOp) -> float:

@@ -9,7 +9,7 @@ from uopc.ir import graph
 from uopc.ir import symbolic as sym
 from uopc.ir.kernel import volume
 from uopc.ir.ops import ELEMENTWISE, MOVEMENT, OVERLAYS, AxisType, Ops
-from uopc.ir.uop import UOp, capacity, upper
+from uopc.ir.uop import UOp, capacity, toposort, upper
 from uopc.rangeify.costs import PER_KERNEL, Costs, chains, is_free, product_operands, traffic
 from uopc.rangeify.draft import Computed, Draft, Need, Staged
 from uopc.rangeify.indexing import SCALAR, Point, source_point
@@ -26,7 +26,9 @@ Uses = dict[Draft, dict[Point, None]]
 
 
 class Cutter:
-    def __init__(self, nodes: Sequence[UOp], stored: Collection[UOp], apart: Collection[UOp]) -> None:
+    def __init__(
+        self, nodes: Sequence[UOp], stored: Collection[UOp], apart: Collection[UOp]
+    ) -> None:
         """Each of `stored` ends up in memory. Those `apart` get there by a kernel of their own."""
         self._apart = apart
         self.drafts: list[Draft] = []
@@ -53,7 +55,9 @@ class Cutter:
         needs: list[Need] = []
         if op in MOVEMENT:
             source, detail = source_point(node, point)
-            needs = [(node.src[0], source)] + [(node.src[1], SCALAR) for _ in node.src[1:2] if op is Ops.PAD]
+            needs = [(node.src[0], source)] + [
+                (node.src[1], SCALAR) for _ in node.src[1:2] if op is Ops.PAD
+            ]
         elif op is Ops.REDUCE:
             axes, path = node.arg.axes, draft.path_to(point)
             sizes = [node.src[0].shape[axis] for axis in axes]
@@ -127,6 +131,8 @@ class Cutter:
                 return False
         if product_operands(node) is None:
             return True
+        if any(map(_is_ragged, toposort(point.index))):
+            return False
         if len(draft.writes) > 2:  # Tiles would cut its many streams into short stretches.
             return False
         is_leaf_loop = not any(
@@ -158,7 +164,8 @@ class Cutter:
             axes = tuple(
                 axis
                 for axis, index in enumerate(first)
-                if not index.counters <= set(path) or any(p.index[axis] is not index for p in points)
+                if not index.counters <= set(path)
+                or any(p.index[axis] is not index for p in points)
             )
             row = math.prod(upper(node.shape[axis]) for axis in axes)
             if axes and volume(path) * row <= capacity(node.shape):
@@ -230,6 +237,14 @@ class Cutter:
                 place = source_point(step, place)[0]
         self._need(draft, values, point)
         draft.writes.append((node, place, (values, point)))
+
+
+def _is_ragged(index: UOp) -> bool:
+    """Whether it is a division that no split of a loop will remove."""
+    if index.op not in (Ops.IDIV, Ops.MOD):
+        return False
+    weights, offset = sym.terms(index.src[0])
+    return bool(offset) or any(term.op is Ops.VAR for term in weights)
 
 
 def _with(index: Sequence[UOp], axes: Sequence[int], parts: Sequence[UOp]) -> tuple[UOp, ...]:

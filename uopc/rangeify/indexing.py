@@ -50,7 +50,9 @@ def source_point(move: UOp, point: Point) -> tuple[Point, UOp]:
         axis, step, dilation = move.arg
         start = sym.sub(index[axis], sym.mul(index[-1], dilation))
         index[axis] = sym.floordiv(start, step)
-        inside = sym.conjoin(sym.equal(sym.mod(start, step), 0), *_within(index[axis], before[axis]))
+        inside = sym.conjoin(
+            sym.equal(sym.mod(start, step), 0), *_within(index[axis], before[axis])
+        )
     return Point(tuple(index), sym.conjoin(point.gate, inside)), inside
 
 

@@ -6,19 +6,27 @@ from collections.abc import Collection, Sequence
 
 from uopc.ir import symbolic as sym
 from uopc.ir.kernel import (
-    Kernel, blocks_of, length_of, make_range, own_guards, own_ranges, replace_ranges, size_of,
+    Kernel,
+    blocks_of,
+    length_of,
+    make_range,
+    own_guards,
+    own_ranges,
+    replace_ranges,
+    size_of,
     with_loops,
 )  # fmt: skip
 from uopc.ir.ops import AxisType, Ops, Slot
 from uopc.ir.rewrite import substitute
 from uopc.ir.uop import UOp, toposort
+from uopc.rangeify.guards import masks_to_guards
 
 
 def tidy(ast: UOp) -> tuple[Kernel, list[UOp]]:
     """The kernel, numbered so that equal ones are identical, and its arguments as `ast` had them."""
-    ast = _bound_stages_by_their_readers(ast)
     while (split := _split_a_divided_range(ast)) is not None:
         ast = split
+    ast = masks_to_guards(ast)
     for number in range(len(blocks_of(ast))):
         ast = _order_loops(ast, blocks_of(ast)[number])
     while (merged := _merge_two_ranges(ast)) is not None:
@@ -63,28 +71,6 @@ def _order_loops(ast: UOp, block: UOp) -> UOp:
     if tuple(ordered) == ranges:
         return ast
     return substitute([ast], {block: with_loops(block, ordered, own_guards(block))})[0]
-
-
-def _bound_stages_by_their_readers(ast: UOp) -> UOp:
-    """A staged row need not reach further than every reader does, as under a causal mask."""
-    for number in reversed(range(len(blocks_of(ast)))):
-        stage = blocks_of(ast)[number]
-        if stage.op is not Ops.STAGE or stage.arg.scan or len(own_ranges(stage)) != 1:
-            continue
-        (counter,) = own_ranges(stage)
-        owners = {rng: block for block in blocks_of(ast) for rng in own_ranges(block)}
-        shared: list[UOp] | None = None
-        for node in toposort([ast]):
-            if node.op is Ops.LOAD and node.src[0] is stage:
-                index = node.src[1]
-                guards = own_guards(owners[index]) if index in owners else ()
-                mapped = substitute(guards, {index: counter}, sym.SIMPLIFY)
-                shared = [guard for guard in mapped if shared is None or guard in shared]
-        reach = stage.ranges | {counter}
-        if bounds := [g for g in shared or () if counter in g.counters and g.counters <= reach]:
-            bounded = with_loops(stage, [counter], [*own_guards(stage), *bounds])
-            ast = substitute([ast], {stage: bounded})[0]
-    return ast
 
 
 def _next_id(nodes: Collection[UOp]) -> int:

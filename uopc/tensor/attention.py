@@ -117,7 +117,9 @@ class _Attention(NamedTuple):
             return parts if mask is None else [*parts, None]
         one = q._wrap(grad.uop.const_like(1))
         labels = _labelled(mask, _SCORES)[1]
-        by_mask = contract(*_labelled(by_score("mask"), _SCORES), one, (), labels, mask.shape, self.causal)
+        by_mask = contract(
+            *_labelled(by_score("mask"), _SCORES), one, (), labels, mask.shape, self.causal
+        )
         return [*parts, by_mask]
 
 

@@ -72,8 +72,8 @@ def product(
     terms = _aligned(a, left, order, whole) * _aligned(b, right, order, whole)
     if causal and KEY in sizes:
         terms = causal_mask(order, whole).where(terms, 0)
-    if visible is not None:
-        terms = visible(tuple(order), whole).where(terms, 0)
+    if visible is not None and (mask := visible(tuple(order), whole)).shape:
+        terms = mask.where(terms, 0)
     total = graph.reduce(terms, Ops.ADD, range(len(kept), len(order)))
     total = graph.reshape(total, tuple([sizes[label] if label in kept else 1 for label in out]))
     return graph.expand(total, shape)

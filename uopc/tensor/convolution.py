@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from uopc.dtype import DType, DTypeLike
 from uopc.errors import ShapeError
-from uopc.ir import graph
+from uopc.ir import graph, symbolic
 from uopc.ir.uop import Shape, UOp, upper
 from uopc.tensor.arguments import fixed
 from uopc.tensor.contraction import (
@@ -34,7 +34,7 @@ from uopc.tensor.sweep import (
     windows_of,
 )
 
-_TILE_ROWS = 16
+_TILE = 16
 
 
 class Geometry(NamedTuple):
@@ -101,28 +101,31 @@ def _phased(weight: UOp, rounds: Sequence[int], phases: Sequence[int]) -> UOp:
 
 
 def _off_the_padding(
-    sweeps: Sequence[Sweep], places: Labels, taps: Labels, batch: int
-) -> Callable[[Labels, Shape], UOp] | None:
-    """A mask of the taps that meet data, on the axes where many meet only padding.
+    geometry: Geometry, forwards: Sequence[Sweep], backwards: Sequence[Sweep], shape: Shape
+) -> Callable[[Labels, Shape], UOp]:
+    """A mask of the input gradient's terms that are not of padding, where that saves much.
 
-    A register tile cannot run along a masked axis, so the last stays free unless the batch is large.
+    A register tile cannot run along a masked axis, so one is masked only if another can serve.
     """
-    masked = [
-        axis
-        for axis, sweep in enumerate(sweeps[: None if batch >= _TILE_ROWS else -1])
-        if sweep.taps > 1 and sweep.windows > 1.1 * sweep.size
-    ]
+    batch, _, channels = map(upper, shape[:3])
 
     def visible(labels: Labels, shape: Shape) -> UOp:
         conditions = []
-        for axis in masked:
-            sweep = sweeps[axis]
-            place, tap = (position(names[axis], labels, shape) for names in (places, taps))
-            read = place + tap * sweep.dilation - sweep.before
-            conditions += [read >= 0, read < sweep.size]
-        return functools.reduce(UOp.__and__, conditions)
+        for axis, (forward, sweep) in enumerate(zip(forwards, backwards, strict=True)):
+            place, tap, phase = (
+                position(geometry.labels(kind)[axis], labels, shape)
+                for kind in ("place", "tap", "phase")
+            )
+            if sweep.taps == 1:
+                continue
+            if sweep.windows > 1.1 * sweep.size and (batch >= _TILE or axis < len(forwards) - 1):
+                read = place + tap * sweep.dilation - sweep.before
+                conditions += [read >= 0, read < sweep.size]
+            if forward.taps % forward.step and channels >= _TILE:
+                conditions.append((sweep.taps - 1 - tap) * forward.step + phase < forward.taps)
+        return functools.reduce(UOp.__and__, conditions, symbolic.TRUE)
 
-    return visible if masked else None
+    return visible
 
 
 def _input_gradient(grad: UOp, weight: UOp, geometry: Geometry) -> UOp:
@@ -147,7 +150,7 @@ def _input_gradient(grad: UOp, weight: UOp, geometry: Geometry) -> UOp:
         windows_of(grad, backwards), ("batch", "group", "out", *places, *taps),
         weight, ("group", "out", "in", *split_taps),
         ("batch", "group", "in", *phase, *places), shape,
-        visible=_off_the_padding(backwards, places, taps, upper(grad.shape[0])),
+        visible=_off_the_padding(geometry, sweeps, backwards, shape),
     )  # fmt: skip
     count = len(sweeps)
     every_phase = [sweep.step for sweep in sweeps] + [sweep.windows for sweep in backwards]
