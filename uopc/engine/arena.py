@@ -29,12 +29,14 @@ def place(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
     for step in sorted({*born, *dying}):
         for key in born[step]:
             size = _padded(lives[key].nbytes)
-            fitting = (i for i, (start, stop) in enumerate(gaps) if stop - start >= size or stop == end)
-            if (found := next(fitting, None)) is None:
-                offsets[key] = end
-            else:
-                offsets[key], stop = gaps[found]
-                gaps[found : found + 1] = [(offsets[key] + size, stop)] * (offsets[key] + size < stop)
+            offsets[key] = end
+            for number, (start, stop) in enumerate(gaps):
+                if stop - start >= size or stop == end:  # The last gap can grow.
+                    offsets[key] = start
+                    gaps[number : number + 1] = (
+                        [(start + size, stop)] if start + size < stop else []
+                    )
+                    break
             end = max(end, offsets[key] + size)
         for key in dying[step]:
             gaps = _with_gap(gaps, offsets[key], offsets[key] + _padded(lives[key].nbytes))

@@ -35,7 +35,9 @@ def copy_call(source: UOp, copy: UOp) -> Call:
     return Call(kernel, (copy, source), (), (copy,), None)
 
 
-def order(cut: Cut, replaced: Sequence[UOp | None], is_state: Sequence[bool]) -> tuple[Ordered, list[UOp]]:
+def order(
+    cut: Cut, replaced: Sequence[UOp | None], is_state: Sequence[bool]
+) -> tuple[Ordered, list[UOp]]:
     """`replaced[i]` is the input whose buffer output i takes. Also gives the final outputs."""
     calls, outputs = list(cut.calls), list(cut.outputs)
     producer = {value: call for call in calls for value in call.writes}
@@ -61,7 +63,11 @@ def _behind(values: list[UOp], producer: dict[UOp, Call]) -> set[UOp]:
 
 
 def _share_buffers(
-    calls: list[Call], outputs: list[UOp], previous: dict[UOp, UOp], state: set[UOp], checked: set[UOp]
+    calls: list[Call],
+    outputs: list[UOp],
+    previous: dict[UOp, UOp],
+    state: set[UOp],
+    checked: set[UOp],
 ) -> tuple[list[Call], dict[UOp, UOp], dict[UOp, UOp]]:
     """A partial write goes into its base's buffer where the base is not needed afterwards."""
     homes: dict[UOp, UOp] = {}
@@ -110,8 +116,7 @@ class _Sequencer:
         for number, call in enumerate(calls):
             for value in call.reads:
                 self._readers[value].add(number)
-            for value in {*call.reads, call.base} & homes.keys():
-                assert value is not None
+            for value in homes.keys() & {*call.reads, call.base}:
                 self._followers[value].append(number)
                 self._waiting[number] += 1
 
@@ -145,9 +150,10 @@ class _Sequencer:
         """The values that this call would overwrite while something still has to read them."""
         call, found = self._calls[number], []
         for value in call.writes:
-            if (old := self._takes_over.get(value)) is not None and (readers := self._readers[old]):
-                if readers != {number} or not call.may_overwrite(old, value):
-                    found.append(old)
+            if (old := self._takes_over.get(value)) is None or not self._readers[old]:
+                continue
+            if self._readers[old] != {number} or not call.may_overwrite(old, value):
+                found.append(old)
         return found
 
     def _copy_out(self, old: UOp) -> None:

@@ -21,7 +21,7 @@ from uopc.errors import DeviceError
 from uopc.ir.kernel import Kernel
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp, capacity
-from uopc.rangeify.kernels import Call, cut_into_kernels
+from uopc.rangeify.kernels import Call, Cut, cut_into_kernels
 from uopc.runtime.replay import Argument, Launch, Replay, StopIfSet
 from uopc.target import Target
 
@@ -30,14 +30,14 @@ class Plan:
     def __init__(self, structure: Structure, target: Target) -> None:
         began, compiled_before = time.perf_counter(), GlobalCounters.compile_count
         cut = cut_into_kernels(structure.abstract())
-        read = {v.arg.number: v for call in cut.calls for v in (*call.buffers, call.base) if v is not None and v.op is Ops.PARAM}
-        replaced = [None if slot is None else read.get(slot) for slot in structure.replaces]
-        ordered, outputs = order(cut, replaced, [slot is not None for slot in structure.replaces])
+        is_state = [slot is not None for slot in structure.replaces]
+        ordered, outputs = order(cut, _replaced(cut, structure.replaces), is_state)
         first_output = len(structure.buffers) + len(structure.scalars)
         places, self.arena_bytes = _places(ordered, outputs, first_output, cut.checks)
 
         def argument(value: UOp) -> Argument:
-            return Argument(value.arg.number, 0) if value.op is Ops.PARAM else places[ordered.homes[value]]
+            is_input = value.op is Ops.PARAM
+            return Argument(value.arg.number, 0) if is_input else places[ordered.homes[value]]
 
         calls = [step for step in ordered.steps if isinstance(step, Call)]
         loaded = load_all([call.kernel for call in calls], target)
@@ -55,7 +55,8 @@ class Plan:
         self._replay, self._threads = Replay(steps), target.threads
         self._checks = {i: step for i, step in enumerate(ordered.steps) if isinstance(step, int)}
         self._first_write, self._length = ordered.first_write, len(steps)
-        self.writes_state = any(slot is not None for slot in structure.replaces)
+        self.writes_state = any(is_state)
+        self._timed = settings.current().debug >= 2
         self._flops = sum(call.kernel.flops for call in calls)
         self._bytes = sum(call.kernel.bytes_moved for call in calls)
         compiled = GlobalCounters.compile_count - compiled_before
@@ -74,8 +75,9 @@ class Plan:
         self._run(table, self._first_write, self._length)
 
     def _run(self, table: Sequence[int], start: int, stop: int) -> int:
-        if settings.current().debug < 2:
-            return self._replay.run(table, self._threads, start, None if stop == self._length else stop)
+        if not self._timed:
+            end = None if stop == self._length else stop
+            return self._replay.run(table, self._threads, start, end)
         for step in range(start, stop):
             began = time.perf_counter()
             if self._replay.run(table, self._threads, step, step + 1) >= 0:
@@ -83,6 +85,13 @@ class Plan:
             if step in self._kernels:
                 debug.show_launch(*self._kernels[step], time.perf_counter() - began)
         return -1
+
+
+def _replaced(cut: Cut, slots: Sequence[int | None]) -> list[UOp | None]:
+    """The input in each of these slots, if a kernel reads it."""
+    values = [value for call in cut.calls for value in (*call.buffers, call.base)]
+    inputs = {v.arg.number: v for v in values if v is not None and v.op is Ops.PARAM}
+    return [None if slot is None else inputs.get(slot) for slot in slots]
 
 
 def _places(
@@ -108,7 +117,8 @@ def plan_for(structure: Structure) -> Plan:
     now = settings.current()
     if now.dev != "CPU":
         raise DeviceError(f"DEV={now.dev}: only the CPU back end exists so far")
-    key = (structure.key, now.beam, now.noopt, now.threads, now.cache, max(now.debug, 2), generation())
+    debug_level = max(now.debug, 1)  # Level 1 shows a plan only when it is new.
+    key = (structure.key, now.beam, now.noopt, now.threads, now.cache, debug_level, generation())
     return _plans.get(key) or _plans.put(key, Plan(structure, Target.cpu()))
 
 

@@ -2,29 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
-import signal
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from uopc.engine.plan import Plan, plan_for
-from uopc.engine.state import LOCK, Storage, allocate, evict, memo, run_with_next_realize, take_due
+from uopc.engine.planning import plan_for
+from uopc.engine.state import (
+    LOCK,
+    Storage,
+    allocate,
+    evict,
+    interrupts_deferred,
+    memo,
+    run_with_next_realize,
+    take_due,
+)
 from uopc.engine.structure import Structure, reachable
 from uopc.errors import JitError
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.uop import UOp, toposort
 from uopc.runtime.memory import Memory
 
+if TYPE_CHECKING:
+    from uopc.engine.plan import Plan
 
-def realize(storages: Iterable[Storage]) -> None:
+
+def realize(storages: Sequence[Storage]) -> None:
     """Gives each storage its value in its own memory, and runs this thread's pending writes."""
-    with LOCK:
-        due = take_due()
-        targets = [storage for storage in dict.fromkeys([*storages, *due]) if storage.is_pending]
-        if not targets:
+    due = take_due()
+    for storage in storages:
+        if storage.value is not storage.resident:
+            break
+    else:
+        if not due:
             return
+    with LOCK:
         try:
-            _realize(targets)
+            if pending := [s for s in dict.fromkeys((*storages, *due)) if s.is_pending]:
+                _realize(pending)
         except (IndexError, KeyboardInterrupt):
             for storage in due:
                 if storage.is_pending and not storage.value.checked:
@@ -38,7 +52,7 @@ def _realize(targets: list[Storage]) -> None:
         for storage, memory in zip(targets, outputs, strict=True):
             storage.settle(memory)
         return
-    with _interrupts_deferred():
+    with interrupts_deferred():
         # Only once the graph is gone can it be seen who else holds an old version.
         replaced = [s.settle(memory) for s, memory in zip(targets, outputs, strict=True)]
         try:
@@ -106,9 +120,10 @@ def _worth_keeping(nodes: Sequence[UOp], targets: list[Storage]) -> list[Storage
             costly.discard(node)
         elif node in costly or not costly.isdisjoint(node.src):
             costly.add(node)
-            holder = notes and notes.holder and notes.holder()
-            if holder is not None and holder.value is node and holder.resident is None:
-                kept[holder] = None
+            for ref in () if notes is None else notes.holders:
+                if (holder := ref()) and holder.value is node and holder.resident is None:
+                    kept[holder] = None
+                    break
     return list(kept)[len(targets) :]
 
 
@@ -117,23 +132,6 @@ def _undo_writes(targets: list[Storage], failed: UOp) -> None:
     for storage in targets:
         while storage.earlier and failed in toposort([storage.value]):
             storage.value, storage.earlier = storage.earlier[-1], storage.earlier[:-1]
-
-
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C between settling a storage and filling its memory would leave it with stale data."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    caught: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(caught[0], None)
 
 
 def compute(value: UOp) -> Memory:

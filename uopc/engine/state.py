@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import threading
 import weakref
+from collections.abc import Iterator, Sequence
 
 from uopc.dtype import DType
 from uopc.ir.ops import Ops
@@ -20,6 +23,10 @@ if hasattr(os, "register_at_fork"):
         after_in_child=LOCK._at_fork_reinit,  # type: ignore[attr-defined]
     )
 
+_BUFFER = Ops.BUFFER
+_NO_RANGES: frozenset[UOp] = frozenset()
+_MOST_HOLDERS = 4  # Thousands of live tensors may have one value, such as a block of zeros.
+
 
 class Version:
     """The argument of a BUFFER. Its contents never change, though they may move."""
@@ -34,7 +41,15 @@ class Version:
 
 
 def buffer(memory: Memory | None, shape: Shape, dtype: DType) -> UOp:
-    return UOp(Ops.BUFFER, dtype, (), Version(memory), shape)
+    """A new BUFFER. Nothing can equal it, so it skips interning, which is slow."""
+    if UOp in map(type, shape):
+        return UOp(_BUFFER, dtype, (), Version(memory), shape)
+    node = object.__new__(UOp)
+    node.op, node.dtype, node.arg, node.shape = _BUFFER, dtype, Version(memory), shape
+    node.src = node.inputs = ()
+    node.origin = node.memo = node._key = None
+    node.ranges, node.checked = _NO_RANGES, False
+    return node
 
 
 def allocate(like: UOp) -> Memory:
@@ -44,10 +59,10 @@ def allocate(like: UOp) -> Memory:
 class Memo:
     """What is remembered about a value, in `UOp.memo`."""
 
-    __slots__ = ("evaluated", "holder", "known")
+    __slots__ = ("evaluated", "holders", "known")
 
     def __init__(self) -> None:
-        self.holder: weakref.ref[Storage] | None = None  # A storage that is waiting for it.
+        self.holders: list[weakref.ref[Storage]] = []  # Storages that are waiting for it.
         self.known: UOp | None = None  # A BUFFER that has it.
         self.evaluated = False  # Whether a kernel has computed it before.
 
@@ -73,9 +88,12 @@ class Storage:
             self._await(value)
 
     def _await(self, value: UOp) -> None:
+        if not value.src:
+            return
         notes = memo(value)
-        if notes.holder is None or notes.holder() is None:
-            notes.holder = weakref.ref(self)
+        if notes.holders:
+            notes.holders = [ref for ref in notes.holders if ref() is not None][:_MOST_HOLDERS]
+        notes.holders.append(weakref.ref(self))
 
     @property
     def is_pending(self) -> bool:
@@ -92,7 +110,9 @@ class Storage:
         return self.value
 
     def write(self, value: UOp) -> None:
-        if value.checked:
+        if _thread.undo is not None:
+            _thread.undo.setdefault(self, len(self.earlier))
+        if value.checked or _thread.undo is not None:
             self.earlier += (self.value,)
         self.value = value
         self._await(value)
@@ -107,11 +127,14 @@ class Storage:
         self.lent, self.earlier = True, ()
         return replaced
 
-    def make_writable(self) -> None:
-        """Before a replay overwrites the memory: whoever reads the old version gets a copy."""
-        if self.lent:
-            evict(self.settle(self.memory))
-            self.lent = False
+
+def make_writable(storages: Sequence[Storage]) -> None:
+    """Before a replay overwrites their memory: whoever reads an old version gets a copy."""
+    if lent := [storage for storage in storages if storage.lent]:
+        with interrupts_deferred():
+            for storage in lent:
+                evict(storage.settle(storage.memory))
+                storage.lent = False
 
 
 def evict(replaced: weakref.ref[UOp] | None) -> None:
@@ -125,23 +148,58 @@ def evict(replaced: weakref.ref[UOp] | None) -> None:
         version.memory = moved
 
 
-class _Due(threading.local):
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C between settling a storage and filling its memory would leave it with stale data."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(caught[0], None)
+
+
+class _Writes(threading.local):
     def __init__(self) -> None:
-        self.storages: dict[int, weakref.ref[Storage]] = {}
+        self.due: dict[int, weakref.ref[Storage]] = {}
+        self.undo: dict[Storage, int] | None = None  # Where in `earlier` each one goes back to.
 
 
-_due = _Due()
+_thread = _Writes()
+
+
+@contextlib.contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """If the block raises, those of its writes that are still pending do not happen."""
+    outer = _thread.undo
+    undo: dict[Storage, int] = {}
+    _thread.undo = undo
+    try:
+        yield
+    except BaseException:
+        for storage, place in undo.items():
+            if place < len(storage.earlier):
+                storage.value, storage.earlier = storage.earlier[place], storage.earlier[:place]
+        raise
+    finally:
+        _thread.undo = outer
 
 
 def run_with_next_realize(storage: Storage) -> None:
     """Keeps a chain of writes from growing, and from holding on to what it has read."""
-    due, key = _due.storages, id(storage)
+    due, key = _thread.due, id(storage)
     due[key] = weakref.ref(storage, lambda _: due.pop(key, None))
 
 
-def take_due() -> list[Storage]:
-    if not (due := _due.storages):
-        return []
+def take_due() -> Sequence[Storage]:
+    if not (due := _thread.due):
+        return ()
     storages = [storage for ref in list(due.values()) if (storage := ref()) is not None]
     due.clear()
     return storages

@@ -6,7 +6,6 @@ import gzip
 import importlib.util
 import math
 import os
-import secrets
 import zlib
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -102,6 +101,6 @@ def _download(url: str, path: Path) -> None:
     except (OSError, EOFError, zlib.error, http.client.HTTPException) as error:
         raise OSError(f"mnist: cannot download {url} ({error}): put it in {path.parent}") from None
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     partial.write_bytes(data)
     partial.replace(path)

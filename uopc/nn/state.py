@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import secrets
 import types
 from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
@@ -164,7 +163,7 @@ def safe_save(
     path = Path(fn).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"safe_save: cannot write {fn}: {path.parent} is not a folder")
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         partial.touch()
         permissions = (path if path.exists() else partial).stat().st_mode

@@ -7,6 +7,7 @@ from typing import Any, overload
 import numpy as np
 
 from uopc.dtype import dtypes, from_bfloat16_bits, storage_type
+from uopc.engine.realize import compute
 from uopc.engine.state import LOCK
 from uopc.errors import AxisError, ShapeError
 from uopc.ir import symbolic
@@ -65,7 +66,7 @@ class About(Primitives):
         shape = self.shape
         used: Any = (*[slice(symbolic.evaluate(size)) for size in shape], ...)
         with LOCK:
-            flat = self._memory().array(storage_type(self.dtype), capacity(shape))
+            flat = compute(self._computed()).array(storage_type(self.dtype), capacity(shape))
             return np.array(flat.reshape([*map(upper, shape)])[used], order="C")
 
     def numpy(self) -> Array:

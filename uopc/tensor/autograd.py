@@ -93,6 +93,11 @@ class Node:
     def tensor(self) -> Any:
         return None if self.owner is None else self.owner()
 
+    def drop(self) -> None:
+        """Lets go of the saved values, and of all the history but its leaves."""
+        self.parents = live_leaves(self.parents)
+        self.rule, self.inputs, self.result = None, (), None
+
 
 def ancestry(roots: Iterable[Node | None]) -> list[Node]:
     """The nodes behind `roots`, each after its parents."""
@@ -114,7 +119,16 @@ def ancestry(roots: Iterable[Node | None]) -> list[Node]:
 
 
 def live_leaves(roots: Iterable[Node | None]) -> tuple[Node, ...]:
-    return tuple([n for n in ancestry(roots) if not n.parents and n.tensor is not None])
+    """The leaves behind `roots` whose tensors still exist."""
+    leaves, seen, stack = [], set(), [*roots]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            if node.parents:
+                stack += node.parents
+            elif node.owner is not None and node.owner() is not None:
+                leaves.append(node)
+    return tuple(leaves)
 
 
 def propagate(
@@ -162,15 +176,13 @@ def free(root: Node) -> None:
     for node in ancestry([root]):
         if node.rule is None:
             continue
-        if node.tracked:
+        if node.tracked:  # Otherwise it is data that was merely prepared, and may be used again.
             node.parents, node.freed = (), True
-        else:  # Data that a few operations merely prepared may be used again.
-            node.parents = live_leaves(node.parents)
-        node.rule, node.inputs, node.result = None, (), None
+        node.drop()
 
 
 def dropped_error() -> GradientError:
     return GradientError(
-        "the gradient would pass through a result whose record was dropped, by realize or by an "
-        "earlier backward: set requires_grad=True on the leaf before computing with it"
+        "the gradient would pass through a result whose record was dropped, by realize, jit or "
+        "an earlier backward: set requires_grad=True on the leaf before computing with it"
     )

@@ -11,7 +11,7 @@ from uopc.ir.uop import UOp, const
 from uopc.tensor.autograd import ancestry, dropped_error, free, mode, propagate, recording
 from uopc.tensor.core import Core
 
-_CUT_OFF = object()  # In place of a gradient that a dropped record makes incomplete.
+CUT_OFF = object()  # In place of a gradient that a dropped record makes incomplete.
 
 
 class Differentiable(Core):
@@ -22,26 +22,31 @@ class Differentiable(Core):
         """The sum of the gradients that `backward` has found for this tensor, if any."""
         this = self._local()
         if mode.trace is not None:
-            mode.trace.read_grad(this)
-        if this._grad is _CUT_OFF:
+            mode.trace.fetch_grad(this)
+            mode.trace.note(mode.trace.grads_read, this)
+        if this._grad is CUT_OFF:
             raise dropped_error()
         grad: Self | None = this._grad
         return grad
 
     @grad.setter
     def grad(self, grad: Self | None) -> None:
+        if grad is not None and not isinstance(grad, Core):
+            raise TypeError(f"grad: expected a tensor or None, got {type(grad).__name__}")
         if grad is not None and grad.shape != self.shape:
             raise ShapeError(f"grad: expected the tensor's shape {self.shape}, got {grad.shape}")
-        this = self._local()
+        self._local()._set_grad(grad)
+
+    def _set_grad(self, grad: object) -> None:
         if mode.trace is not None:
-            mode.trace.wrote_grad(this)
-        this._grad = grad
+            mode.trace.note(mode.trace.grads_set, self)
+        self._grad = grad
 
     @property
     def _known_grad(self) -> Self | None:
         """The gradient to save with a copy of this tensor."""
         this = self._local()
-        return this.grad if this._is_leaf and this._grad is not _CUT_OFF else None
+        return this.grad if this._is_leaf and this._grad is not CUT_OFF else None
 
     def _seed(self, op: str, gradient: Self | None) -> Self:
         if not self.dtype.is_float:
@@ -89,7 +94,7 @@ class Differentiable(Core):
             for node, part in found.items():
                 owners[node]._accumulate(part, create_graph)
         for node in cut_off:
-            owners[node]._grad = _CUT_OFF
+            owners[node]._set_grad(CUT_OFF)
         if not (retain_graph or create_graph):
             free(root)
         if mode.trace is None:  # The optimiser is about to overwrite what the loss reads.
@@ -97,9 +102,12 @@ class Differentiable(Core):
         return self
 
     def _accumulate(self, part: Self, create_graph: bool) -> None:
-        if self._grad is _CUT_OFF:
+        if mode.trace is not None:
+            mode.trace.fetch_grad(self)
+            mode.trace.note(mode.trace.grads_found, self)
+        if (total := self._grad) is CUT_OFF:
             return
-        if (total := self.grad) is None:
+        if total is None:
             self.grad = part._apply(_same, lambda g, *_: [g])
         elif create_graph:
             self.grad = total._apply(UOp.__add__, lambda g, *_: [g, g], part)
@@ -114,6 +122,8 @@ class Differentiable(Core):
         seed = self._seed("gradient", gradient)
         targets = tuple(target._local() for target in targets)
         for target in targets:
+            if mode.trace is not None:
+                mode.trace.note(mode.trace.targets, target._recorder)
             if not target.dtype.is_float:
                 raise DTypeError(f"gradient: only floats have gradients, not {target.dtype}")
             if target._read()[1] is None:

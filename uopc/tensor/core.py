@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from uopc.dtype import DType
-from uopc.engine.realize import compute, realize
+from uopc.engine.realize import realize
 from uopc.engine.state import Storage, run_with_next_realize
 from uopc.errors import DTypeError, GradientError, JitError, ShapeError
 from uopc.ir import graph
 from uopc.ir.ops import Ops
 from uopc.ir.uop import Shape, UOp, const
-from uopc.runtime.memory import Memory
 from uopc.tensor import layout
-from uopc.tensor.autograd import GradientRule, Node, live_leaves, mode, user_line
+from uopc.tensor.autograd import GradientRule, Node, ancestry, live_leaves, mode, user_line
 
 
 class Core:
@@ -60,9 +59,10 @@ class Core:
     def _own(self, node: Node | None) -> None:
         if self._node is not None and self._node.tensor is self:
             self._node.owner = None
-        self._node = node if self.dtype.is_float else None
-        if self._node is not None:
-            self._node.owner = weakref.ref(self)
+        if node is None or not self._storage.value.dtype.is_float:
+            self._node = None
+        else:
+            self._node, node.owner = node, weakref.ref(self)
 
     @property
     def shape(self) -> Shape:
@@ -128,10 +128,18 @@ class Core:
         parent, inner = this, graph.hole(this.shape, this.dtype)
         if this._parent is not None and this._view is not None and not this._cut:
             parent, inner = this._parent, this._view
-        view = object.__new__(type(self))
-        view._become(this._storage, None)
-        view._parent, view._view = parent, move(inner)
-        return view
+        return parent._new_view(move(inner), cut=False)
+
+    def _new_view(self, view: UOp, cut: bool) -> Self:
+        tensor = object.__new__(type(self))
+        tensor._become(self._storage, None)
+        tensor._parent, tensor._view, tensor._cut = self, view, cut
+        return tensor
+
+    @property
+    def _recorder(self) -> Self:
+        """The tensor that holds this one's record: itself, or what it is a view of."""
+        return self if self._parent is None or self._cut else self._parent
 
     def _base_and_view(self) -> tuple[Self, UOp]:
         """The tensor that owns the storage, and this one as a view of it."""
@@ -143,10 +151,8 @@ class Core:
     def detach(self) -> Self:
         """The same elements, through which no gradient flows."""
         base, view = self._local()._base_and_view()
-        detached = object.__new__(type(self))
-        detached._become(base._storage, None)
-        detached._parent, detached._view = base, view
-        detached._cut, detached._requires_grad = True, False
+        detached = base._new_view(view, cut=True)
+        detached._requires_grad = False
         return detached
 
     def _write(self, source: Core) -> None:
@@ -159,22 +165,27 @@ class Core:
                 "cannot write to a view in which several elements share one place, "
                 "as after expand: clone() it first"
             )
-        storage = base._storage
+        storage, history = base._storage, this._recorder._node
+        if history and history.rule and not (history.tracked or storage.is_pending):
+            history.drop()  # Its value has been computed, and a chain of writes has to stay flat.
         new = graph.update(base._read()[0], value, view)
         new.origin = new.origin or user_line()
         storage.write(new)
         if mode.trace is None:
             run_with_next_realize(storage)
-        if not mode.recording:
-            return
-        if this._parent is None or this._view is None or this._cut:
-            this._record_write(graph.hole(this.shape, this.dtype), node)
+        if mode.recording:
+            this._record(node)
+
+    def _record(self, written: Node | None) -> None:
+        """Notes that this tensor's elements now have the history `written`."""
+        if self._parent is None or self._view is None or self._cut:
+            self._record_write(graph.hole(self.shape, self.dtype), written)
         else:
-            this._parent._record_write(this._view, node)
+            self._parent._record_write(self._view, written)
 
     def _record_write(self, view: UOp, written: Node | None) -> None:
         """Continues this tensor's record past a write to `view` of it."""
-        if self._requires_grad or self._stays_a_leaf(written):
+        if self._requires_grad or not self.dtype.is_float or self._stays_a_leaf(written):
             return
 
         def rule(grad: Self, *_: Self) -> Sequence[Self]:
@@ -184,12 +195,12 @@ class Core:
             return kept, grad._viewed(lambda hole: graph.apply_view(view, hole))
 
         covers = all(step.op in (Ops.RESHAPE, Ops.PERMUTE) for step in graph.view_steps(view))
-        value = self._read()[0]  # The rule reads no input, so it need not save the old value.
+        value = graph.empty(self.shape, self.dtype)  # The rule reads no value, so none is saved.
         self._own(Node((None if covers else self._node, written), rule, (), value))
 
     def _stays_a_leaf(self, written: Node | None) -> bool:
         """Whether a write of a value with this history leaves a leaf a leaf, as an update does."""
-        if self._node is not None and not self._node.is_leaf:
+        if self._node is not None and (self._node.tracked or not self._node.is_leaf):
             return False
         if written is not None and written.tracked:
             return False
@@ -235,26 +246,37 @@ class Core:
     def realize(self, *others: Core) -> Self:
         """Computes this tensor and `others` now, together. Results do not depend on it."""
         tensors: list[Core] = [self._local(), *[other._local() for other in others]]
+        # Records go first, since the old versions that they save would have to be copied.
+        behind = [earlier for tensor in tensors for earlier in tensor._recorder._drop_record()]
         if mode.trace is None:
+            _drop_computed(behind)
             realize([tensor._storage for tensor in tensors])
-        for tensor in tensors:
-            tensor._drop_record()
+            _drop_computed(behind)
         return self
 
-    def _drop_record(self) -> None:
-        """Lets go of a history that no gradient was asked of, so that loops stay flat."""
-        base = self if self._parent is None or self._cut else self._parent
-        node = base._node
-        if node is not None and node.rule is not None and not node.tracked:
-            leaves = live_leaves([node])
-            if not any(leaf.tracked for leaf in leaves):
-                base._own(Node(leaves))
+    def _drop_record(self) -> list[Core]:
+        """Lets go of a history that no gradient was asked of, so that loops stay flat.
 
-    def _memory(self) -> Memory:
-        """The elements in row-major order, with the strides of the largest symbolic shape.
-
-        Hold `engine.state.LOCK` from this call until they are copied.
+        Returns the live results in that history.
         """
+        node = self._node
+        if node is None or node.rule is None or node.tracked:
+            return []
+        leaves, results = [], []
+        for earlier in ancestry(node.parents):
+            if (tensor := earlier.tensor) is None:
+                continue
+            if earlier.parents:
+                results.append(tensor)
+            elif earlier.tracked:
+                return []
+            else:
+                leaves.append(earlier)
+        self._own(Node(tuple(leaves)))
+        return results
+
+    def _computed(self) -> UOp:
+        """The value, over a buffer. Hold `engine.state.LOCK` from here until it is copied."""
         if mode.trace is not None:
             raise JitError(
                 f"a jitted function cannot read a tensor's value, as it does at {user_line()}: "
@@ -262,5 +284,11 @@ class Core:
             )
         self.realize()
         if self._view is None:
-            return self._storage.memory
-        return compute(graph.apply_view(self._base_and_view()[1], self._storage.read()))
+            return self._storage.value
+        return graph.apply_view(self._base_and_view()[1], self._storage.read())
+
+
+def _drop_computed(tensors: Sequence[Core]) -> None:
+    for tensor in tensors:
+        if tensor._storage.resident is not None:
+            tensor._drop_record()

@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import itertools
+import numbers
+import sys
 import types
-from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+import weakref
+from collections.abc import Callable, Iterable
+from enum import Enum
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from uopc import settings
+from uopc.dtype import DType
 from uopc.engine.recent import Recent
-from uopc.engine.state import LOCK
+from uopc.engine.state import LOCK, run_with_next_realize
 from uopc.ir.uop import UOp
 from uopc.tensor.autograd import mode
-from uopc.tensor.replay import NOT_REPLAYABLE, Replayable
+from uopc.tensor.replay import Replayable
 from uopc.tensor.tensor import Tensor
 from uopc.tensor.trace import Trace, Variables, signature
-from uopc.tensor.trees import map_leaves
+from uopc.tensor.trees import fields_of, leaves_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_MOST_KEYS, _MOST_VARIANTS = 64, 4
-_PLAIN = frozenset({int, str, bool, bytes, type(None)})
+_MOST_KEYS, _MOST_VARIANTS = 64, 8
+_PLAIN: frozenset[type] = frozenset({int, str, bool, bytes, type(None)})
+_HIDES_NO_TENSOR: tuple[type, ...] = (Tensor, UOp, DType, Enum, numbers.Number, np.ndarray, *_PLAIN)
 
 
 class _Identity:
@@ -41,31 +45,81 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
+def _key_of_each(items: Iterable[Any], tensors: list[Tensor], variables: Variables) -> Any:
+    """Also lists the tensors, in the order of `map_leaves`."""
+    keys: list[Any] = []
+    for item in items:
+        if isinstance(item, Tensor):
+            tensors.append(item)
+            value = item._storage.value if item._view is None else item._view
+            is_fixed = value.inputs is value.src
+            keys += (
+                value.shape if is_fixed else variables.unbind_shape(value.shape),
+                signature(item),
+            )
+        else:
+            keys.append(_key_of(item, tensors, variables))
+    return tuple(keys)
+
+
 def _key_of(value: Any, tensors: list[Tensor], variables: Variables) -> Any:
-    """Visits tensors in the order of `map_leaves`."""
     kind = type(value)
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return variables.shape(value), signature(value)
     if kind in _PLAIN:
         return kind, value
-    if isinstance(value, list | tuple):
-        return kind, *[_key_of(item, tensors, variables) for item in value]
-    if isinstance(value, dict):
-        return kind, *[(name, _key_of(item, tensors, variables)) for name, item in value.items()]
     if isinstance(value, float):
         return kind, value.hex()
     if isinstance(value, UOp):
         return variables.unbind(value)
+    if isinstance(value, list | tuple):
+        return kind, _key_of_each(value, tensors, variables)
+    if (members := value if isinstance(value, dict) else fields_of(value)) is not None:
+        return kind, tuple(members), _key_of_each(members.values(), tensors, variables)
     if isinstance(value, np.ndarray | np.generic):
         return kind, value.dtype, value.shape, value.tobytes()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return kind, _key_of(vars(value), tensors, variables)
+    if isinstance(value, set):
+        return kind, frozenset(value)
+    if isinstance(value, slice):
+        return kind, _key_of_each((value.start, value.stop, value.step), [], variables)
     try:
         hash(value)
     except TypeError:
         return _Identity(value)
     return kind, value
+
+
+class _Variants:
+    """The plans for one kind of arguments. They differ in what they assume of other tensors."""
+
+    def __init__(self) -> None:
+        self._plans: list[tuple[Replayable, list[weakref.ref[Tensor]]]] = []
+        self._last_left: list[weakref.ref[Tensor]] = []
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the last trace left tensors behind, and they are still there."""
+        return bool(self._last_left) and all(ref() is not None for ref in self._last_left)
+
+    def find(self, arguments: list[Tensor]) -> tuple[Replayable | None, list[Tensor]]:
+        for plan, left in self._plans:
+            # If what a trace stored away has been thrown out, the function may want to remake it.
+            if left and any(ref() is None for ref in left):
+                continue
+            if (inputs := plan.gather(arguments)) is not None:
+                return plan, inputs
+        return None, []
+
+    def offer(
+        self, plan: Replayable, inputs: list[Tensor], survivors: list[Tensor], was_settled: bool
+    ) -> None:
+        """Keeps a plan, unless the tensors that it left behind may change the next call.
+
+        They may be state that later calls only update, or take the place of what it read.
+        """
+        earlier, self._last_left = self._last_left, [*map(weakref.ref, survivors)]
+        rebinds = not {id(ref()) for ref in earlier}.isdisjoint(map(id, inputs))
+        if not survivors or (was_settled and not rebinds):
+            older = [entry for entry in self._plans if entry[0].is_alive]
+            self._plans = [(plan, self._last_left), *older][:_MOST_VARIANTS]
 
 
 class jit(Generic[P, R]):
@@ -81,82 +135,87 @@ class jit(Generic[P, R]):
             raise TypeError(f"jit: expected a function, got {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._plans: Recent[Any, list[Replayable]] = Recent(_MOST_KEYS)
-        self._name = f"_jit_{getattr(function, '__qualname__', id(function))}"
+        self._plans: Recent[Any, _Variants] = Recent(_MOST_KEYS)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """Each instance has plans of its own, which go when it does."""
-        if instance is None:
+        if instance is None or not hasattr(self._function, "__get__"):
             return self
-        if not hasattr(instance, "__dict__"):
+        if not isinstance(attributes := getattr(instance, "__dict__", None), dict):
             return types.MethodType(self, instance)
-        bound: jit[..., R] = jit(types.MethodType(self._function, instance))
-        bound._plans = vars(instance).setdefault(self._name, _InstancePlans()).of(instance)
+        plans = attributes.get("_jit_plans")
+        if plans is None or plans.owner != id(instance):  # A shallow copy has its original's.
+            plans = attributes["_jit_plans"] = _InstancePlans(id(instance))
+        method = self._function.__get__(instance, owner)
+        bound = object.__new__(type(self))
+        vars(bound).update(vars(self), _function=method, __wrapped__=method, _plans=plans.of(self))
         return bound
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plans": Recent(_MOST_KEYS)}
+    def __reduce__(self) -> Any:
+        """A copy has no plans. A decorated function goes by its name, as a plain one does."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return type(self), (self._function,)
 
     def reset(self) -> None:
         """Forgets every trace."""
-        self._plans.clear()
+        with LOCK:
+            self._plans.clear()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if mode.trace is not None:
             return self._function(*args, **kwargs)
         tensors: list[Tensor] = []
         variables = Variables()
-        described = _key_of((args, kwargs) if kwargs else args, tensors, variables)
+        by_place = _key_of_each(args, tensors, variables)
+        by_name = _key_of(kwargs, tensors, variables) if kwargs else None
         if variables.conflict:
             return self._function(*args, **kwargs)
-        key = (described, bool(kwargs), settings.current(), mode.recording)
+        key = by_place, by_name, settings.current(), mode.recording
         with LOCK:
-            variants = self._plans.get(key)
-            for plan in variants or ():
-                if (inputs := plan.gather(tensors)) is not None:
-                    break
-            else:
-                plan, inputs = self._trace(args, kwargs, variables)
-                # What a first call leaves behind may be state that later calls only update.
-                keep = variants is not None or not plan.left_tensors_behind
-                older = [other for other in variants or () if other.is_alive]
-                self._plans.put(key, ([plan] * keep + older)[:_MOST_VARIANTS])
-            result = plan.run(inputs, variables)
-        return self._function(*args, **kwargs) if result is NOT_REPLAYABLE else result  # type: ignore[no-any-return]
+            variants = self._plans.get(key) or self._plans.put(key, _Variants())
+            plan, inputs = variants.find(tensors)
+            if plan is not None and plan.suits(inputs):
+                return cast(R, plan.run(inputs, variables))
+        if plan is None:
+            # Not under the lock: the function may wait for threads that compute.
+            plan, inputs = self._trace(variants, Trace(variables), args, kwargs)
+            with LOCK:
+                if plan.suits(inputs):
+                    return cast(R, plan.run(inputs, variables))
+        return self._function(*args, **kwargs)
 
-    def _trace(self, args: Any, kwargs: Any, variables: Variables) -> tuple[Replayable, list[Tensor]]:
-        trace = mode.trace = Trace(variables)
-        numbers = itertools.count()
-
-        def stand_in(leaf: Any) -> Any:
-            return trace.add(leaf, next(numbers)) if isinstance(leaf, Tensor) else variables.unbind(leaf)
-
+    def _trace(
+        self, variants: _Variants, trace: Trace, args: Any, kwargs: Any
+    ) -> tuple[Replayable, list[Tensor]]:
+        was_settled, mode.trace = variants.is_settled, trace
         try:
-            args, kwargs = map_leaves(stand_in, (args, kwargs))
-            plan = Replayable(trace, self._function(*args, **kwargs))
-        except BaseException:
+            args = [trace.argument(value) for value in args]
+            kwargs = {name: trace.argument(value) for name, value in kwargs.items()}
+            result = self._function(*args, **kwargs)
+            plan = Replayable(trace, result)
+            # A replay cannot renew the tensors inside an object that it knows nothing about.
+            was_settled &= all(isinstance(leaf, _HIDES_NO_TENSOR) for leaf in leaves_of(result))
+            del args, kwargs, result
+        finally:
             mode.trace = None
-            trace.release()
-            raise
-        mode.trace = None
-        del args, kwargs
-        inputs = list(trace.originals)
-        plan.left_tensors_behind = trace.release()
-        return plan, inputs
+            survivors = trace.release()
+        for tensor in survivors:  # Before the call overwrites what they read.
+            run_with_next_realize(tensor._storage)
+        variants.offer(plan, trace.originals, survivors, was_settled)
+        return plan, trace.originals
 
 
 class _InstancePlans:
     """Lives in an instance's `__dict__`. A copy of the instance starts afresh."""
 
-    def __init__(self) -> None:
-        self._owner = 0
-        self._plans: Recent[Any, list[Replayable]] = Recent(_MOST_KEYS)
+    def __init__(self, owner: int = 0) -> None:
+        self.owner = owner
+        self._plans: dict[object, Recent[Any, _Variants]] = {}
 
-    def of(self, instance: object) -> Recent[Any, list[Replayable]]:
-        if self._owner not in (0, id(instance)):  # A shallow copy shares this object.
-            self._plans = Recent(_MOST_KEYS)
-        self._owner = id(instance)
-        return self._plans
+    def of(self, method: object) -> Recent[Any, _Variants]:
+        return self._plans.get(method) or self._plans.setdefault(method, Recent(_MOST_KEYS))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _InstancePlans, ()

@@ -13,6 +13,7 @@ from uopc.tensor import derivatives
 from uopc.tensor.arguments import broadcast, fixed, resized
 from uopc.tensor.autograd import GradientRule, recording, user_line
 from uopc.tensor.backward import Differentiable
+from uopc.tensor.recurrence import recur
 
 
 def positions(shape: Shape, axis: int) -> UOp:
@@ -242,24 +243,14 @@ class Primitives(Differentiable):
         return self._matches(running)._alu(Ops.WHERE, places, places._const(0))._scan(Ops.MAX, axis)
 
     def _recur(self, factors: Self, axis: int) -> Self:
-        """`y[i] = self[i] + factors[i] * y[i - 1]`, in doubling steps that share one kernel."""
-        (size,) = fixed("logcumsumexp, or the gradient of cumprod", [self.shape[axis]])
-
-        def build(total: UOp, factor: UOp) -> UOp:
-            place = positions(total.shape, axis).cast(position_type(size))
-            for level in range(max(size - 1, 0).bit_length()):
-                earlier = place - graph.scalar(1 << level, place.dtype)
-                total, factor = graph.contiguous(total), graph.contiguous(factor)
-                carried = total + factor * graph.gather(total, earlier, axis)
-                total = (earlier < 0).where(total, carried)
-                factor = factor * graph.gather(factor, earlier, axis)
-            return total
+        """`y[i] = self[i] + factors[i] * y[i - 1]`."""
+        fixed("logcumsumexp, or the gradient of cumprod", [self.shape[axis]])
 
         def rule(grad: Self, out: Self, _: Self, factor: Self) -> list[Self]:
             flowing = grad._recur_backwards(factor, axis)
             return [flowing, flowing._alu(Ops.MUL, out._shifted(axis, 0))]
 
-        return self._apply(build, rule, factors)
+        return self._apply(lambda terms, gains: recur(terms, gains, axis), rule, factors)
 
     def _recur_backwards(self, factors: Self, axis: int) -> Self:
         """The transpose of `_recur`: `y[i] = self[i] + factors[i + 1] * y[i + 1]`."""

@@ -2,111 +2,115 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from uopc.engine.plan import Plan, plan_for
-from uopc.engine.realize import bits_of, check_error, compute, memory_of, realize
-from uopc.engine.state import Memory, allocate, buffer
-from uopc.engine.structure import Structure
-from uopc.ir.rewrite import substitute
+from uopc.engine.realize import realize
+from uopc.engine.state import Storage, buffer, make_writable
+from uopc.engine.template import Template
 from uopc.ir.uop import UOp
 from uopc.tensor import layout
 from uopc.tensor.autograd import Node, ancestry, live_leaves
+from uopc.tensor.backward import CUT_OFF
+from uopc.tensor.summary import Read, Summary
 from uopc.tensor.tensor import Tensor
-from uopc.tensor.trace import Recording, Trace, Variables, signature
-from uopc.tensor.trees import map_leaves
-
-NOT_REPLAYABLE: Any = object()  # The function has to run as it is written, this time.
+from uopc.tensor.trace import Trace, Variables, signature
+from uopc.tensor.trees import leaves_of, map_leaves
 
 
-class Output:
-    """Marks the place of a tensor in a result: an input as it is, or an output of the plan."""
+class Place:
+    """Marks a tensor in a result: by its number among the inputs, new tensors and views."""
 
-    __slots__ = ("is_input", "number", "record")
+    __slots__ = ("number",)
 
-    def __init__(self, number: int, is_input: bool, record: Recording | None = None) -> None:
-        self.number, self.is_input, self.record = number, is_input, record
+    def __init__(self) -> None:
+        self.number = 0
 
 
-class _Bound(NamedTuple):
-    address: int
-    memory: Memory  # Kept alive for the run.
+class _Results:
+    """Sorts the tensors that a trace hands out into inputs, new tensors and views of either."""
+
+    def __init__(self, trace: Trace, tree: Any) -> None:
+        self._trace = trace
+        tensors = {leaf._local() for leaf in leaves_of(tree) if isinstance(leaf, Tensor)}
+        self._sharers = Counter(tensor._storage for tensor in (*tensors, *trace.stand_ins))
+        self._places: dict[Tensor, Place] = {}
+        self.new: list[Tensor] = []
+        self.views: list[Tensor] = []
+        self.tree = map_leaves(self.place_of, tree)
+        for number, tensor in enumerate((*trace.stand_ins, *self.new, *self.views)):
+            if tensor in self._places:
+                self._places[tensor].number = number
+
+    def place_of(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if (tensor := leaf._local()) not in self._places:
+            self._places[tensor] = Place()
+            if self._trace.number_of(tensor) is not None:
+                pass
+            elif tensor._parent is not None and self._sharers[tensor._storage] > 1:
+                self.place_of(tensor._parent)
+                self.views.append(tensor)
+            else:
+                self.new.append(tensor)
+        return self._places[tensor]
 
 
 class Replayable:
     def __init__(self, trace: Trace, result: Any) -> None:
+        grads = _gradients_to_set(trace)
+        results = _Results(trace, (result, grads))
+        self._result, self._grads = results.tree
         self._sources, self._grad_was_none = trace.sources, trace.grad_was_none
-        self.left_tensors_behind = False
-        self._values: list[UOp] = []
-        places: dict[int, Output] = {}
-        seen: list[Tensor] = []  # So that no id is used twice.
+        self._held, self._targets, self._found = trace.held, trace.targets, trace.grads_found
+        self._new: list[tuple[UOp, Summary | None, bool | None]] = []
+        for tensor in results.new:
+            value, node = tensor._read()
+            self._new.append((value, self._summary(value, node), tensor._requires_grad))
+        self._views = [
+            (results.place_of(view._parent), view._view, view._cut, view._requires_grad)
+            for view in results.views
+        ]
+        self._marks = {
+            number: stand_in._requires_grad
+            for number, stand_in in enumerate(trace.stand_ins)
+            if stand_in._requires_grad is not trace.originals[number]._requires_grad
+        }
+        self._written: dict[int, tuple[UOp, Summary | None]] = {}
+        for number, (_, leaf) in self._held.items():
+            if (stand_in := trace.stand_ins[number])._storage.is_pending:
+                value, node = stand_in._read()
+                self._written[number] = value, None if node is leaf else self._summary(value, node)
+        summaries = [new[1] for new in self._new] + [old[1] for old in self._written.values()]
+        self._differentiable = any(summary and summary.is_differentiable for summary in summaries)
+        skipped = {number for number, grad in grads.items() if grad is CUT_OFF}
+        self._delicate = {*self._written, *self._targets, *grads, *self._found} - skipped
+        self._has_effects = bool(self._written or self._views or self._found or grads)
+        self._template: Template | None = None
+        self._used: dict[int, UOp] = {}  # The placeholders that kernels read or write.
 
-        def output(tensor: Any) -> Any:
-            if not isinstance(tensor, Tensor):
-                return tensor
-            tensor = tensor._local()
-            if (number := trace.number_of(tensor)) is not None:
-                return Output(number, True)
-            if id(tensor) not in places:
-                value, node = tensor._read()
-                places[id(tensor)] = Output(len(self._values), False, self._record(trace, value, node))
-                self._values.append(value)
-                seen.append(tensor)
-            return places[id(tensor)]
+    def _summary(self, value: UOp, node: Node | None) -> Summary | None:
+        return None if node is None else Summary(self._held, value, node)
 
-        self._result = map_leaves(output, result)
-        self._grads: dict[int, Output | None] = {}
-        trains = any(trace.stand_ins[n].requires_grad for n in trace.grads_written)
-        for number in trace.grads_written:
-            stand_in = trace.stand_ins[number]
-            grad = stand_in._grad if isinstance(stand_in._grad, Tensor) else None
-            # In a training step, a gradient for the data would be computed for nobody.
-            if grad is None or stand_in.requires_grad or not trains:
-                self._grads[number] = None if grad is None else output(grad)
-        # A gradient for a result of earlier work has to flow on, which no plan can do.
-        self._must_run = any(
-            grad is not None and trace.originals[number].requires_grad and not trace.originals[number]._is_leaf
-            for number, grad in self._grads.items()
-        )
-        self._held = [n for n, source in enumerate(trace.sources) if source.placeholder is not None]
-        self._differentiable = any(out.record and out.record.tracked for out in places.values())
-        self._fresh = len(self._values)
-        self._written = [n for n in self._held if trace.stand_ins[n]._storage.is_pending]
-        self._values += [trace.stand_ins[number]._storage.value for number in self._written]
-        self._plan: Plan | None = None
-        self._changes = [*self._written, *self._grads]
-
-    def _record(self, trace: Trace, value: UOp, node: Node | None) -> Recording | None:
-        if node is None or any(earlier.freed for earlier in ancestry([node])):
-            return None
-        held = [n for n, source in enumerate(trace.sources) if source.placeholder is not None]
-        placeholders = [p for source in trace.sources if (p := source.placeholder) is not None]
-        return Recording(placeholders, [trace.leaves[number] for number in held], value, node)
-
-    def _compile(self) -> Plan:
-        replaced = [None] * self._fresh + [self._sources[n].placeholder for n in self._written]
-        structure = Structure(self._values, replaced)
-        numbers = {source.placeholder: number for number, source in enumerate(self._sources)}
-        # Each buffer is an input's number, or a constant that the trace made.
-        self._buffers = [numbers.get(node, node) for node in structure.buffers]
-        self._scalars, self._checks = structure.scalars, structure.checks
-        self._plan = plan_for(structure)
-        return self._plan
+    def _compile(self) -> Template:
+        writes = {self._held[number][0]: value for number, (value, _) in self._written.items()}
+        template = Template([value for value, _, _ in self._new], writes)
+        self._used = {n: held for n, (held, _) in self._held.items() if held in template.used}
+        self._template = template
+        return template
 
     @property
     def is_alive(self) -> bool:
-        return all(source.captured is None or source.captured() is not None for source in self._sources)
+        return all(captured is None or captured() is not None for captured, _, _ in self._sources)
 
-    def gather(self, arguments: Sequence[Tensor]) -> list[Tensor] | None:
+    def gather(self, arguments: list[Tensor]) -> list[Tensor] | None:
         """The inputs of a call, or None if they are not what the trace assumed."""
-        inputs: list[Tensor] = []
-        for argument, captured, grad_of, _, shape, expected in self._sources:
-            if argument is not None:
-                inputs.append(arguments[argument])
-                continue
-            tensor = captured() if captured is not None else inputs[grad_of or 0]._grad
-            if not isinstance(tensor, Tensor) or tensor.shape != shape or signature(tensor) != expected:
+        inputs = arguments.copy()
+        for captured, grad_of, expected in self._sources:
+            tensor = inputs[grad_of]._grad if captured is None else captured()
+            if not isinstance(tensor, Tensor) or signature(tensor) != expected:
                 return None
             inputs.append(tensor)
         for number, was_none in self._grad_was_none.items():
@@ -114,93 +118,106 @@ class Replayable:
                 return None
         return inputs
 
-    def _aliases_a_change(self, inputs: Sequence[Tensor]) -> bool:
-        """Whether an input that the call changes is, or shares memory with, another."""
+    def suits(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether the inputs are unrelated where it matters, as their stand-ins were."""
+        if not self._delicate:
+            return True
         storages = [inputs[number]._storage for number in self._held]
-        if len(set(storages)) == len(storages):
-            return False
-        return any(storages.count(inputs[number]._storage) > 1 for number in self._changes)
+        if len(set(storages)) < len(storages):
+            sharers = Counter(storages)
+            if any(sharers[inputs[number]._storage] > 1 for number in self._delicate):
+                return False
+        for number in self._found:  # A gradient would have to flow on, into earlier work.
+            if not inputs[number]._is_leaf and inputs[number].requires_grad:
+                return False
+        if not self._targets:
+            return True
+        nodes = [inputs[number]._recorder._node for number in self._held]
+        earlier = ancestry(p for node in nodes if node and node.rule for p in node.parents)
+        return {inputs[number]._recorder._node for number in self._targets}.isdisjoint(earlier)
 
-    def run(self, inputs: Sequence[Tensor], variables: Variables) -> Any:
-        if self._must_run or (self._changes and self._aliases_a_change(inputs)):
-            return NOT_REPLAYABLE
-        plan = self._plan or self._compile()
-        realize([tensor._storage for tensor in inputs])
-        tracked = self._reads_for_gradients(inputs)
-        targets = {}
-        for number in self._written:
+    def run(self, inputs: list[Tensor], variables: Variables) -> Any:
+        """Makes the call. The tensors that it hands out are added to `inputs`."""
+        template = self._template or self._compile()
+        for number, wanted in self._marks.items():
+            inputs[number].requires_grad = wanted
+        realize([inputs[number]._storage for number in self._used])
+        before = [inputs[number]._read() for number in self._held] if self._differentiable else ()
+        addresses, copies = self._locate(inputs)
+        for number, memory in enumerate(template.run(addresses, variables)):
+            like, summary, wanted = self._new[number]
+            shape = like.shape if like.inputs is like.src else variables.bind_shape(like.shape)
+            value = buffer(memory, shape, like.dtype)
+            inputs.append(tensor := Tensor._wrap(value, None, True))
+            if wanted is not None:
+                tensor.requires_grad = wanted
+            elif summary is not None:
+                tensor._own(summary.node_after_call(inputs, before, value, variables))
+        if self._has_effects:
+            self._finish_writes(inputs, copies, before, variables)
+            self._add_views(inputs, variables)
+            self._set_gradients(inputs)
+        if type(self._result) is Place:
+            return inputs[self._result.number]
+        return _delivered(self._result, inputs, variables)
+
+    def _locate(self, inputs: Sequence[Tensor]) -> tuple[dict[UOp, int], dict[int, Storage]]:
+        """Each input's address, and the copies made of views that are scattered or written."""
+        addresses, copies = {}, {}
+        for number, placeholder in self._used.items():
+            storage, offset = inputs[number]._storage, 0
+            if inputs[number]._view is not None:
+                view = inputs[number]._base_and_view()[1]
+                if number not in self._written and layout.is_dense(view):
+                    offset = layout.offset_of(view) * view.dtype.itemsize
+                else:
+                    storage = copies[number] = Storage(inputs[number]._read()[0])
+                    realize([storage])
+            addresses[placeholder] = storage.value.arg.memory.address + offset
+        if self._written:
+            make_writable([copies.get(n) or inputs[n]._storage for n in self._written])
+        return addresses, copies
+
+    def _finish_writes(
+        self, inputs: Sequence[Tensor], copies: dict[int, Storage], before: Sequence[Read],
+        variables: Variables,
+    ) -> None:  # fmt: skip
+        for number, (_, summary) in self._written.items():
             tensor = inputs[number]
-            # A view is written through a copy, which is put back afterwards.
-            targets[number] = tensor if tensor._view is None else tensor._wrap(tensor._read()[0]).realize()
-            targets[number]._storage.make_writable()
-        bound = [
-            _locate(targets.get(source, inputs[source]))  # type: ignore[arg-type]
-            if type(source) is int
-            else _Bound((memory := memory_of(source)).address, memory)  # type: ignore[arg-type]
-            for source in self._buffers
-        ]
-        fresh = [allocate(value) for value in self._values[: self._fresh]]
-        arena = Memory(plan.arena_bytes)
-        table = [each.address for each in bound]
-        table += [bits_of(variables.bound.get(scalar, scalar)) for scalar in self._scalars]
-        table += [memory.address for memory in fresh]
-        table += [target._storage.memory.address for target in targets.values()]
-        table.append(arena.address)
-        if (failed := plan.start(table, whole=True)) is not None:
-            raise check_error(self._checks[failed])
-        for number, target in targets.items():
-            if target is not inputs[number]:
-                inputs[number].detach()._write(target)
-        return self._deliver(inputs, fresh, tracked, variables)
+            if number in copies:
+                tensor.detach()._write(Tensor._wrap(copies[number].read()))
+            if summary is not None:
+                value = tensor._storage.value
+                tensor._record(summary.node_after_call(inputs, before, value, variables))
+            tensor._recorder._drop_record()
 
-    def _reads_for_gradients(self, inputs: Sequence[Tensor]) -> list[tuple[UOp, Node | None]]:
-        """The inputs as they are before the call, if a result has to stay differentiable."""
-        if not self._differentiable:
-            return []
-        return [inputs[number]._read() for number in self._held]
+    def _add_views(self, tensors: list[Tensor], variables: Variables) -> None:
+        for parent, view, cut, wanted in self._views:
+            tensors.append(tensors[parent.number]._new_view(variables.bind(view), cut))
+            if cut:
+                tensors[-1].requires_grad = wanted
 
-    def _deliver(
-        self, inputs: Sequence[Tensor], fresh: Sequence[Memory],
-        tracked: Sequence[tuple[UOp, Node | None]], variables: Variables,
-    ) -> Any:  # fmt: skip
-        made: dict[int, Tensor] = {}
-
-        def tensor_for(output: Any) -> Any:
-            if type(output) is not Output:
-                return substitute([output], variables.bound)[0] if type(output) is UOp else output
-            if output.is_input:
-                return inputs[output.number]
-            if output.number not in made:
-                like = self._values[output.number]
-                shape = like.shape
-                if like.inputs is not like.src:
-                    shape = tuple(map(tensor_for, shape))
-                value = buffer(fresh[output.number], shape, like.dtype)
-                tensor = made[output.number] = Tensor._wrap(value, resident=True)
-                if (record := output.record) is not None and record.tracked:
-                    tensor._own(record.node_for(tracked[: record.arity], value, variables.bound))
-                elif record is not None:  # As after realize: only the leaves are remembered.
-                    tensor._own(Node(_leaves([inputs[self._held[n]] for n in record.reached])))
-            return made[output.number]
-
+    def _set_gradients(self, tensors: Sequence[Tensor]) -> None:
         for number, grad in self._grads.items():
-            inputs[number]._grad = tensor_for(grad)
-        return map_leaves(tensor_for, self._result)
+            tensors[number]._grad = tensors[grad.number] if type(grad) is Place else grad
+        for number in self._found:
+            if not tensors[number]._is_leaf:  # The gradient stops here, as at a dropped record.
+                for leaf in live_leaves([tensors[number]._recorder._node]):
+                    leaf.tensor._grad = CUT_OFF
 
 
-def _leaves(tensors: Sequence[Tensor]) -> tuple[Node, ...]:
-    nodes = [(t if t._parent is None or t._cut else t._parent)._node for t in tensors]
-    direct = tuple([node for node in nodes if node is not None and not node.parents])
-    return direct if len(direct) == len(nodes) else live_leaves(nodes)
+def _gradients_to_set(trace: Trace) -> dict[int, Any]:
+    """In a training step, the gradient of the data would be computed for nobody."""
+    grads = {number: trace.stand_ins[number]._grad for number in sorted(trace.grads_set)}
+    asked = {number for number in trace.grads_found if trace.stand_ins[number].requires_grad}
+    for number in (trace.grads_found & trace.grads_set) - asked - trace.grads_read:
+        if asked and grads[number] is not None:
+            grads[number] = CUT_OFF
+    return grads
 
 
-def _locate(tensor: Tensor) -> _Bound:
-    """Where a tensor's elements are, in row-major order. A dense slice needs no copy."""
-    memory = tensor._storage.memory
-    if tensor._view is None:
-        return _Bound(memory.address, memory)
-    view = tensor._base_and_view()[1]
-    if layout.is_dense(view):
-        return _Bound(memory.address + layout.offset_of(view) * tensor.dtype.itemsize, memory)
-    memory = compute(tensor._read()[0])
-    return _Bound(memory.address, memory)
+def _delivered(result: Any, tensors: Sequence[Tensor], variables: Variables) -> Any:
+    def actual(leaf: Any) -> Any:
+        return tensors[leaf.number] if type(leaf) is Place else variables.bind(leaf)
+
+    return map_leaves(actual, result)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from uopc import settings
 from uopc.dtype import INDEX, DType, DTypeLike, to_dtype
-from uopc.engine.state import LOCK, Storage
+from uopc.engine.state import LOCK, Storage, all_or_nothing
 from uopc.errors import DTypeError, ShapeError
 from uopc.ir import graph
 from uopc.ir.ops import OVERLAYS
@@ -36,6 +36,7 @@ class State(Scatter, metaclass=_TensorClass):
     __slots__ = ()
 
     _is_param = True
+    _all_or_nothing = staticmethod(all_or_nothing)
 
     def __init__(
         self,

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import secrets
+import os
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from uopc.engine.plan import kernels_of
-from uopc.ir.kernel import Kernel
-from uopc.target import Target
+from uopc.engine.planning import kernels_of
 from uopc.tensor.loss import Loss
 from uopc.tensor.random import Generator, Random
+
+if TYPE_CHECKING:
+    from uopc.ir.kernel import Kernel
+    from uopc.target import Target
 
 
 class Tensor(Loss):
@@ -27,5 +30,6 @@ class Tensor(Loss):
 
 
 Random._generator = Generator(
-    seed=Tensor(np.array(secrets.randbits(64), np.uint64)), counter=Tensor(np.array(0, np.uint64))
+    seed=Tensor(np.array(int.from_bytes(os.urandom(8)), np.uint64)),
+    counter=Tensor(np.array(0, np.uint64)),
 )

@@ -3,200 +3,174 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from uopc.engine.state import buffer, run_with_next_realize
-from uopc.errors import JitError
+from uopc.engine.state import buffer
+from uopc.ir import graph
 from uopc.ir.ops import Ops
 from uopc.ir.rewrite import substitute
-from uopc.ir.uop import UOp, toposort
-from uopc.tensor.autograd import Node, ancestry, mode, propagate, recording
+from uopc.ir.uop import Shape, UOp, toposort
+from uopc.tensor.autograd import Node, live_leaves
 from uopc.tensor.tensor import Tensor
+from uopc.tensor.trees import leaves_of, map_leaves
 
 
 def signature(tensor: Tensor) -> tuple[Any, ...]:
     """What a trace may rely on about a tensor, apart from its shape."""
-    if tensor._parent is None or tensor._cut:
-        node = tensor._node
-        return tensor.dtype, tensor._requires_grad, node and (node.tracked, not node.parents)
-    return (*signature(tensor._parent), "view")
+    parent = tensor._parent
+    node = tensor._node if parent is None or tensor._cut else parent._node
+    return tensor._storage.value.dtype, tensor._requires_grad, node and node.tracked
 
 
 class Source(NamedTuple):
-    """Where an input comes from: exactly one of the first three is set."""
+    """Where an input that is no argument comes from."""
 
-    argument: int | None
     captured: weakref.ref[Tensor] | None
-    grad_of: int | None  # The input whose `.grad` it is.
-    placeholder: UOp | None  # None for a view, which is only here for the sake of its `.grad`.
-    shape: tuple[Any, ...]
+    grad_of: int  # If it is not captured, the input whose `.grad` it is.
     signature: tuple[Any, ...]
 
 
-class Variables:
-    """The bound Variables in a call's arguments. A trace sees them without their values."""
+class Variables(dict[UOp, UOp]):
+    """The bound form of each Variable in a call's arguments. A trace sees them unbound."""
 
-    def __init__(self) -> None:
-        self.bound: dict[UOp, UOp] = {}
-        self.conflict = False
+    conflict = False  # Whether one Variable has two values.
 
     def unbind(self, size: Any) -> Any:
         if not isinstance(size, UOp):
             return size
         blank = {}
-        for node in toposort([size]):
+        for node in toposort([size]) if size.src else [size]:
             if node.op is Ops.VAR and node.arg.bits is not None:
                 blank[node] = UOp(Ops.VAR, node.dtype, arg=node.arg._replace(bits=None))
-                self.conflict |= self.bound.setdefault(blank[node], node) is not node
-        return substitute([size], blank)[0]
+                self.conflict |= self.setdefault(blank[node], node) is not node
+        return blank[size] if size in blank else substitute([size], blank)[0]
 
-    def shape(self, tensor: Tensor) -> tuple[Any, ...]:
-        shape = tensor.shape
-        return tuple(map(self.unbind, shape)) if UOp in map(type, shape) else shape
+    def unbind_shape(self, shape: Shape) -> Shape:
+        return tuple(map(self.unbind, shape))
+
+    def bind(self, size: Any) -> Any:
+        return substitute([size], self)[0] if self and isinstance(size, UOp) else size
+
+    def bind_shape(self, shape: Shape) -> Shape:
+        return tuple(map(self.bind, shape))
 
 
 class Trace:
+    """Inputs are numbered as they are met: the arguments, then those in `sources`."""
+
     def __init__(self, variables: Variables) -> None:
         self.variables = variables
         self.sources: list[Source] = []
         self.originals: list[Tensor] = []
         self.stand_ins: list[Tensor] = []
-        self.leaves: list[Node | None] = []
-        self.made: list[weakref.ref[Any]] = []
-        self.grad_was_none: dict[int, bool] = {}  # For each input whose `.grad` was read.
-        self.grads_written: dict[int, None] = {}
-        self._captured: dict[int, Tensor] = {}
-        self._numbers: dict[int, int] = {}  # By the id of a stand-in.
+        # The placeholder and the leaf of each input but captured views, which read their bases.
+        self.held: dict[int, tuple[UOp, Node | None]] = {}
+        self.made: list[weakref.ref[Tensor]] = []
+        self.grad_was_none: dict[int, bool] = {}  # For each input whose old `.grad` matters.
+        self.grads_set: set[int] = set()
+        self.grads_read: set[int] = set()
+        self.grads_found: set[int] = set()  # The inputs that `backward` reached.
+        self.targets: set[int] = set()  # The inputs that `gradient` was asked about.
+        self._captured: dict[int, Tensor] = {}  # By the id of the original.
+        self._numbers: dict[int, int] = {}  # By the id of the stand-in.
 
-    def add(self, real: Tensor, argument: int | None = None, grad_of: int | None = None) -> Tensor:
-        is_captured = argument is None and grad_of is None
-        placeholder = None
-        if is_captured and real._parent is not None:
-            parent = self.capture(real._parent)
-            stand_in = object.__new__(type(real))
-            stand_in._become(parent._storage, None)
-            stand_in._parent, stand_in._view, stand_in._cut = parent, real._view, real._cut
-        else:
-            shape = real.shape if is_captured else self.variables.shape(real)
-            placeholder = buffer(None, shape, real.dtype)
-            stand_in = real._wrap(placeholder, resident=True)
-        owner = real if real._parent is None or real._cut else real._parent
-        if owner._node is not None and (placeholder is not None or real._cut):
-            stand_in._own(leaf := Node())
-            leaf.tracked = owner._node.tracked
-        stand_in._requires_grad = real._requires_grad
-        self._numbers[id(stand_in)] = len(self.sources)
-        captured = weakref.ref(real) if is_captured else None
-        self.sources.append(Source(argument, captured, grad_of, placeholder, real.shape, signature(real)))
-        self.originals.append(real)
-        self.leaves.append(stand_in._node)
-        self.stand_ins.append(stand_in)
-        return stand_in
+    def argument(self, value: Any) -> Any:
+        """What the function gets in place of an argument."""
+        if isinstance(value, Tensor):
+            return self._hold(value, self.variables.unbind_shape(value.shape))
+        if isinstance(value, UOp):
+            return self.variables.unbind(value)
+        has_inputs = any(isinstance(leaf, Tensor | UOp) for leaf in leaves_of(value))
+        return map_leaves(self.argument, value) if has_inputs else value
 
     def capture(self, real: Tensor) -> Tensor:
-        if (stand_in := self._captured.get(id(real))) is None:
-            stand_in = self._captured[id(real)] = self.add(real)
+        if (stand_in := self._captured.get(id(real))) is not None:
+            return stand_in
+        if real._parent is None or real._view is None:
+            stand_in = self._hold(real, real.shape)
+        else:
+            stand_in = self.capture(real._parent)._new_view(real._view, real._cut)
+            self._add(real, stand_in, real._node)
+        self._captured[id(real)] = stand_in
+        self.sources.append(Source(weakref.ref(real), 0, signature(real)))
         return stand_in
 
-    def number_of(self, tensor: Tensor) -> int | None:
+    def _hold(self, real: Tensor, shape: Shape) -> Tensor:
+        placeholder = buffer(None, shape, real.dtype)
+        stand_in = real._wrap(placeholder, resident=True)
+        self._add(real, stand_in, real._recorder._node)
+        self.held[len(self.stand_ins) - 1] = placeholder, stand_in._node
+        return stand_in
+
+    def _add(self, real: Tensor, stand_in: Tensor, history: Node | None) -> None:
+        if history is not None:
+            stand_in._own(leaf := Node())
+            leaf.tracked = history.tracked
+        stand_in._requires_grad = real._requires_grad
+        vars(stand_in).update(vars(real))
+        self._numbers[id(stand_in)] = len(self.stand_ins)
+        self.originals.append(real)
+        self.stand_ins.append(stand_in)
+
+    def number_of(self, tensor: Tensor | None) -> int | None:
         return self._numbers.get(id(tensor))
 
-    def read_grad(self, stand_in: Tensor) -> None:
+    def note(self, numbers: set[int], tensor: Tensor) -> None:
+        """Adds a tensor to one of this trace's sets, if it is an input."""
+        if (number := self.number_of(tensor)) is not None:
+            numbers.add(number)
+
+    def fetch_grad(self, stand_in: Tensor) -> None:
+        """Gives a stand-in the gradient that its original has."""
         number = self.number_of(stand_in)
-        if number is None or number in self.grads_written or number in self.grad_was_none:
+        if number is None or number in self.grads_set or number in self.grad_was_none:
             return
         grad = self.originals[number]._grad
         self.grad_was_none[number] = not isinstance(grad, Tensor)
         if isinstance(grad, Tensor):
-            stand_in._grad = self.add(grad, grad_of=number)
+            stand_in._grad = self._hold(grad, self.variables.unbind_shape(grad.shape))
+            self.sources.append(Source(None, number, signature(grad)))
 
-    def wrote_grad(self, stand_in: Tensor) -> None:
-        if (number := self.number_of(stand_in)) is not None:
-            self.grads_written[number] = None
-
-    def release(self) -> bool:
-        """Turns tensors that outlive the trace into ordinary ones. Returns whether there are any."""
-        placeholders = [source.placeholder for source in self.sources]
-        originals = list(self.originals)
-        for stand_in in self.stand_ins:
-            stand_in._grad = None
-        stand_in = None  # type: ignore[assignment]
-        for held in self.originals, self.stand_ins, self._captured:
-            held.clear()
-        survivors = [tensor for ref in self.made if (tensor := ref()) is not None]
-        actual = dict(self.variables.bound)
-        for placeholder, real in zip(placeholders, originals, strict=True):
-            if placeholder is not None and survivors:
-                actual[placeholder] = real._read()[0]
-        storages = list(dict.fromkeys(tensor._storage for tensor in survivors))
-        values = substitute([storage.value for storage in storages], actual)
-        for storage, value in zip(storages, values, strict=True):
-            if storage.resident is not None and storage.resident.arg.memory is None:
-                storage.resident = None
-            storage.value, storage.earlier = value, ()
-            run_with_next_realize(storage)  # Before the call overwrites what they read.
+    def release(self) -> list[Tensor]:
+        """Turns the tensors that outlive the trace into ordinary ones, and returns them."""
+        self._hand_over_views()
+        self.stand_ins.clear()
+        self._captured.clear()
+        if not (survivors := [tensor for ref in self.made if (tensor := ref()) is not None]):
+            return []
+        actual = dict(self.variables)
+        for number, (placeholder, _) in self.held.items():
+            actual[placeholder] = self.originals[number]._read()[0]
+        bases = [tensor for tensor in survivors if tensor._parent is None]
+        values = substitute([base._storage.value for base in bases], actual)
+        for base, value in zip(bases, values, strict=True):
+            base._storage.value, base._storage.earlier = value, ()
         for tensor in survivors:
             tensor._trace = None
             if tensor._view is not None:
-                (tensor._view,) = substitute([tensor._view], actual)
+                tensor._view = self.variables.bind(tensor._view)
             if tensor._node is not None and not tensor._node.is_leaf:
-                tensor._own(Node(tuple([r._node for r in originals if r._node and r._node.is_leaf])))
-        return bool(survivors)
+                tensor._own(Node(self._leaves_behind(tensor._node)))
+        return survivors
 
-
-class Recording:
-    """The record of a traced result, which stands as one node in the record of each call."""
-
-    def __init__(self, placeholders: Sequence[UOp], leaves: Sequence[Node | None], value: UOp, node: Node) -> None:
-        self._placeholders, self._leaves = list(placeholders), list(leaves)
-        self._value, self._node = value, node
-        self.tracked, self.arity = node.tracked, len(placeholders)
-        behind = set(ancestry([node]))
-        self.reached = [number for number, leaf in enumerate(leaves) if leaf in behind]
-        self._gradients: list[tuple[UOp, Recording | None] | None] | None = None
-        self._seed = buffer(None, value.shape, value.dtype)
-
-    def node_for(self, inputs: Sequence[tuple[UOp, Node | None]], result: UOp, bound: Mapping[UOp, UOp]) -> Node:
-        values = tuple([value for value, _ in inputs])
-        parents = tuple([node if n in self.reached else None for n, (_, node) in enumerate(inputs)])
-
-        def rule(grad: Tensor, _: Tensor, *tensors: Tensor) -> list[Tensor | None]:
-            return self._apply_gradients([t._read() for t in (*tensors, grad)], bound)
-
-        return Node(parents, rule, values, result)
-
-    def _differentiate(self) -> list[tuple[UOp, Recording | None] | None]:
-        seed = Tensor._wrap(self._seed, seed_leaf := Node())
-        wanted = {leaf for leaf in self._leaves if leaf is not None}
-        with recording(True):
-            found, cut_off = propagate(self._node, seed, wanted, Tensor._wrap)
-        if any(leaf.tracked for leaf in cut_off):
-            raise JitError("this result cannot be differentiated: its record was dropped inside jit")
-        placeholders, leaves = [*self._placeholders, self._seed], [*self._leaves, seed_leaf]
-        gradients: list[tuple[UOp, Recording | None] | None] = []
-        for leaf in self._leaves:
-            if leaf is None or leaf not in found:
-                gradients.append(None)
+    def _hand_over_views(self) -> None:
+        """Makes the stand-ins, and the views of them, views of the originals."""
+        for ref in self.made:
+            if (tensor := ref()) is None:
                 continue
-            value, node = found[leaf]._read()
-            gradients.append((value, None if node is None else Recording(placeholders, leaves, value, node)))
-        return gradients
-
-    def _apply_gradients(
-        self, inputs: Sequence[tuple[UOp, Node | None]], bound: Mapping[UOp, UOp]
-    ) -> list[Tensor | None]:
-        if self._gradients is None:
-            self._gradients = self._differentiate()
-        actual = dict(zip([*self._placeholders, self._seed], [v for v, _ in inputs], strict=True))
-        present = [entry[0] for entry in self._gradients if entry is not None]
-        values = iter(substitute(present, {**bound, **actual}))
-        results: list[Tensor | None] = []
-        for entry in self._gradients:
-            if entry is None:
-                results.append(None)
+            whole = graph.hole(tensor.shape, tensor.dtype)
+            view = whole if tensor._view is None else tensor._view
+            if (number := self.number_of(tensor)) is not None:
+                tensor._node = tensor._grad = tensor._requires_grad = None
+                view, tensor._cut = whole, False
+            elif (number := self.number_of(tensor._parent)) is None:
+                tensor._storage = (tensor if tensor._parent is None else tensor._parent)._storage
                 continue
-            value, record = next(values), entry[1]
-            node = record.node_for(inputs, value, bound) if record and mode.recording else None
-            results.append(Tensor._wrap(value, node))
-        return results
+            real = self.originals[number]
+            if real._parent is not None and real._view is not None and not real._cut:
+                real, view = real._parent, graph.apply_view(view, real._view)
+            tensor._parent, tensor._view, tensor._storage = real, view, real._storage
+
+    def _leaves_behind(self, node: Node) -> tuple[Node, ...]:
+        """The leaves outside the trace that may have led to `node`."""
+        return live_leaves([node, *[real._recorder._node for real in self.originals]])

@@ -8,6 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The fields of a dataclass's instance, or None for anything else."""
+    if not hasattr(type(value), "__dataclass_fields__"):
+        return None
+    names = [field.name for field in dataclasses.fields(value)]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A copy of lists, tuples, dicts and dataclasses, with `function` of everything else."""
     if isinstance(tree, list | tuple):
@@ -15,10 +23,20 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, dict):
         mapped = copy.copy(tree)
-        mapped.update({name: map_leaves(function, item) for name, item in tree.items()})
+        for name, item in tree.items():
+            mapped[name] = map_leaves(function, item)
         return mapped
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+    if (fields := fields_of(tree)) is not None:
         mapped = copy.copy(tree)
-        vars(mapped).update(map_leaves(function, vars(tree)))
+        for name, item in fields.items():
+            object.__setattr__(mapped, name, map_leaves(function, item))  # It may be frozen.
         return mapped
     return function(tree)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """What `map_leaves` visits, in its order."""
+    if isinstance(tree, list | tuple):
+        return [leaf for item in tree for leaf in leaves_of(item)]
+    members = tree if isinstance(tree, dict) else fields_of(tree)
+    return [tree] if members is None else leaves_of([*members.values()])

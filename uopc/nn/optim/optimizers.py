@@ -95,9 +95,10 @@ class Optimizer:
             param.grad = None
 
     def step(self) -> None:
-        """Updates the parameters now."""
-        if written := self.schedule_step():
-            Tensor.realize(*written)
+        """Updates the parameters now. If a bad index comes to light, nothing changes."""
+        with Tensor._all_or_nothing():
+            if written := self.schedule_step():
+                Tensor.realize(*written)
 
     def schedule_step(self) -> list[Tensor]:
         """Writes the update without computing it, and returns the tensors to realize."""

@@ -1,0 +1,43 @@
+"""A graph over placeholders, planned once and then run on any buffers of their shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from uopc.engine.planning import plan_for
+from uopc.engine.realize import bits_of, check_error, memory_of
+from uopc.engine.structure import Structure
+from uopc.ir.uop import UOp, capacity
+from uopc.runtime.memory import Memory
+
+
+class Template:
+    """Computes `results` into new memory, and each of `writes` over its placeholder."""
+
+    def __init__(self, results: Sequence[UOp], writes: Mapping[UOp, UOp]) -> None:
+        structure = Structure([*results, *writes.values()], [*[None] * len(results), *writes])
+        self._plan = plan_for(structure)
+        self._buffers, self._scalars = structure.buffers, structure.scalars
+        self._checks = structure.checks
+        self._written = list(writes)
+        self._result_bytes = [capacity(value.shape) * value.dtype.itemsize for value in results]
+        self.used = {*self._buffers, *writes}
+
+    def run(self, addresses: Mapping[UOp, int], bound: Mapping[UOp, UOp]) -> list[Memory]:
+        """Takes each used placeholder's address, and each unbound Variable's bound form."""
+        table, results = [], []
+        for node in self._buffers:
+            table.append(addresses.get(node) or memory_of(node).address)
+        for node in self._scalars:
+            table.append(bits_of(bound.get(node, node)))
+        for nbytes in self._result_bytes:
+            results.append(memory := Memory(nbytes))
+            table.append(memory.address)
+        for node in self._written:
+            table.append(addresses[node])
+        plan = self._plan
+        arena = Memory(plan.arena_bytes) if plan.arena_bytes else None
+        table.append(0 if arena is None else arena.address)
+        if (failed := plan.start(table, whole=True)) is not None:
+            raise check_error(self._checks[failed])
+        return results
