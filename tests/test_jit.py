@@ -157,6 +157,14 @@ def test_results_alias_as_they_would_without_jit(decorate):
         yield from (same is x, again is y, x, y, cut, cut.requires_grad)
 
 
+@unchanged_by_jit(traces=1)
+def test_a_view_of_a_view_argument_passes_writes_to_the_record(decorate):
+    weight = ramp(2, 2, requires_grad=True)
+    hidden = weight * weight
+    decorate(lambda x: x.T)(hidden.T)[0] = 0
+    yield from (hidden, hidden.sum().gradient(weight)[0])
+
+
 @unchanged_by_jit()
 def test_tensors_inside_other_objects_are_not_stale(decorate):
     boxed = decorate(lambda x: SimpleNamespace(value=x * 2))
@@ -276,6 +284,32 @@ def test_aliased_arguments(decorate):
     x, y = ramp(4), ramp(3)
     for a, b in [(x[:3], y), (y, y), (x[:3], x[1:]), (y, x[1:]), (y, y.detach())] * 2:
         yield from (bump(a, b), x, y)
+
+
+@unchanged_by_jit(traces=4)
+def test_one_tensor_in_two_places_has_a_plan_of_its_own(decorate):
+    state, x, y = ramp(3), ramp(3), ramp(3)
+
+    @decorate
+    def step(a, b):
+        a += state
+        return a is b, a * b + state
+
+    for a, b in [(x, x), (x, y), (y, y), (state, x), (state, state)] * 2:
+        yield from (*step(a, b), x, y, state)
+
+
+@unchanged_by_jit(traces=1)
+def test_garbage_cycles_are_not_taken_for_state(decorate):
+    @decorate
+    def double(x):
+        cycle = [x * 2]
+        cycle.append(cycle)
+        return cycle[0]
+
+    for i in range(3):
+        yield double(ramp(3) + i)
+        gc.collect()
 
 
 @unchanged_by_jit(traces=1)
@@ -711,6 +745,41 @@ def test_symbolic_shapes_in_arguments_and_results(decorate):
         size = Variable("n", 1, 6).bind(n)
         centred, length, row = centre(data[:, :size])
         yield from (centred, length is size, row, centred.square().sum().gradient(data)[0])
+
+
+PLACES = [[0, -1], [1, 0]]
+SYMBOLIC = {
+    "cat": lambda x: x.cat(x[:1] * 2, x),
+    "cat_last": lambda x: Tensor.ones(3, 2).cat(x.T, dim=1),
+    "pad": lambda x: x.pad(((1, 2), (0, 1)), value=3),
+    "pad_to": lambda x: x.pad_to(6, None),
+    "index": lambda x: x[Tensor(PLACES)],
+    "index_pairs": lambda x: x.T[PLACES[1], PLACES[0]],
+    "gather": lambda x: x.gather(0, Tensor([[1, 0, 1]])),
+    "scatter": lambda x: x.scatter(0, Tensor([[1, 0, 1]]), 7.0),
+    "rearrange": lambda x: x.rearrange("n (a b) -> (a n) b", a=3),
+    "scan": lambda x: x.logcumsumexp(0) + x.cumprod(0),
+}
+
+
+@pytest.mark.parametrize("name", SYMBOLIC)
+def test_operations_along_a_symbolic_axis(name):
+    data = ramp(7, 3, requires_grad=True)
+
+    def with_gradient(size):
+        result = SYMBOLIC[name](data[1 : size + 1])
+        return result, result.square().sum().gradient(data)[0]
+
+    jitted = jit(with_gradient)
+    for n in (2, 6, 3):
+        actual = jitted(Variable("n", 2, 6).bind(n))
+        for got, wanted in zip(actual, with_gradient(n), strict=True):
+            np.testing.assert_allclose(got.numpy(), wanted.numpy(), rtol=1e-5, atol=1e-6)
+
+
+def test_an_index_past_a_symbolic_end_is_an_error():
+    with pytest.raises(IndexError):
+        ramp(6)[: Variable("n", 1, 6).bind(2)][Tensor([2])].numpy()
 
 
 @unchanged_by_jit()

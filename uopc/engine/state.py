@@ -133,8 +133,8 @@ def make_writable(storages: Sequence[Storage]) -> None:
     if lent := [storage for storage in storages if storage.lent]:
         with interrupts_deferred():
             for storage in lent:
-                evict(storage.settle(storage.memory))
-                storage.lent = False
+                replaced, storage.lent = storage.settle(storage.memory), False
+                evict(replaced)
 
 
 def evict(replaced: weakref.ref[UOp] | None) -> None:

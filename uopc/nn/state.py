@@ -65,17 +65,15 @@ def _members(obj: Any) -> Iterator[tuple[Any, Any]]:
 
 def get_state_dict(obj: Any, prefix: str = "", tensor_type: type = Tensor) -> dict[str, Tensor]:
     """Every tensor in an object's attributes, lists and dicts, by a name like `layers.0.bias`."""
-    found: dict[str, Any] = {}
+    return dict(_named(obj, prefix, tensor_type, frozenset()))
 
-    def visit(value: Any, path: str, enclosing: frozenset[int]) -> None:
-        if isinstance(value, tensor_type):
-            found[path.strip(".")] = value
-        elif id(value) not in enclosing:
-            for name, member in _members(value):
-                visit(member, f"{path}{name}.", enclosing | {id(value)})
 
-    visit(obj, prefix, frozenset())
-    return found
+def _named(obj: Any, path: str, kind: type, enclosing: frozenset[int]) -> Iterator[tuple[str, Any]]:
+    if isinstance(obj, kind):
+        yield path.strip("."), obj
+    elif id(obj) not in enclosing:
+        for name, member in _members(obj):
+            yield from _named(member, f"{path}{name}.", kind, enclosing | {id(obj)})
 
 
 def get_parameters(obj: Any) -> list[Tensor]:

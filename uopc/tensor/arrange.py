@@ -12,9 +12,10 @@ from uopc.dtype import Number, convert
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.ir import graph, symbolic
 from uopc.ir.ops import Ops
-from uopc.ir.uop import Dim, UOp, upper
+from uopc.ir.uop import Dim, Shape, UOp, upper
 from uopc.tensor.arguments import (
     Axes,
+    at_most,
     axes_of,
     axis_of,
     dim_of,
@@ -77,7 +78,7 @@ class Arrange(Move):
         one_of("pad", "mode", mode, "constant", "reflect", "replicate", "circular")
         pairs, x = _pairs(padding, self.ndim), self
         for axis, (before, after) in enumerate(pairs):
-            if before == after == 0:
+            if before == after == 0 or (mode == "constant" and min(before, after) >= 0):
                 continue
             (size,) = fixed("pad", [self.shape[axis]])
             kept = size + min(before, 0) + min(after, 0)
@@ -90,17 +91,22 @@ class Arrange(Move):
                 x = x._extended(axis, before, after, mode)
         if mode != "constant":
             return x._copy()
-        number = self._operand("pad", value)
+        shape = [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)]
+        return x._surrounded([before for before, _ in pairs], shape_of("pad", shape), value)
+
+    def _surrounded(self, before: Sequence[int], shape: Shape, value: Number) -> Self:
+        """At the offsets `before` within `shape`, in a type that holds `value` too."""
+        x, number = self, self._operand("pad", value)
         if not isinstance(number, int | float):
             raise DTypeError(f"pad: the value must be a number, got {type(value).__name__}")
-        if not x.dtype.is_float and not (
-            abs(number) < 2**64 and convert(number, x.dtype) == number
-        ):
-            x = x._cast(common_type([x, number]))
-        shape = shape_of(
-            "pad", [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)]
-        )
-        return x._pad([before for before, _ in pairs], shape, graph.scalar(number, x.dtype))
+        is_exact = x.dtype.is_float or (abs(number) < 2**64 and convert(number, x.dtype) == number)
+        x = x if is_exact else x._cast(common_type([x, number]))
+        fill = graph.scalar(number, x.dtype)
+        pairs = zip(x.shape, shape, strict=True)
+        if not any(UOp in (type(old), type(new)) for old, new in pairs if old != new):
+            return x._pad(before, shape, fill)
+        inside = graph.slice_(graph.hole(shape, x.dtype), before, x.shape)
+        return x._wrap(graph.expand(fill, shape))._update(x, inside)
 
     def _extended(self, axis: int, before: int, after: int, mode: str) -> Self:
         size = upper(self.shape[axis])
@@ -127,10 +133,10 @@ class Arrange(Move):
         """A copy filled up to `shape` with `value` at the end of each axis. None keeps a size."""
         sizes = unpacked("pad_to", (shape, *args))
         pairs = zip(sizes, self.shape, strict=False)
-        extra = fixed("pad_to", [0 if new is None else new - old for new, old in pairs])
-        if len(sizes) != self.ndim or min(extra, default=0) < 0:
+        target = shape_of("pad_to", [old if new is None else new for new, old in pairs])
+        if len(sizes) != self.ndim or not all(map(at_most, self.shape, target)):
             raise ShapeError(f"pad_to: the shape {self.shape} does not fit in {sizes}")
-        return self.pad([(0, amount) for amount in extra], value=value)
+        return self._surrounded([0] * self.ndim, target, value)
 
     @either_spelling
     def roll(self, shifts: int | Sequence[int], dims: Axes = None) -> Self:
@@ -205,8 +211,8 @@ class Arrange(Move):
         axis, shapes = parts[0]._axis("cat", dim), [part.shape for part in parts]
         if len({(len(shape), resized(shape, axis)) for shape in shapes}) > 1:
             raise ShapeError(f"cat: the shapes {shapes} may differ only on axis {dim}")
-        sizes = fixed("cat", [shape[axis] for shape in shapes])
-        *offsets, whole = itertools.accumulate(sizes, initial=0)
+        sizes = [shape[axis] for shape in shapes]
+        *offsets, whole = map(symbolic.as_dim, itertools.accumulate(sizes, initial=0))
         starts = [start_of(at, size, whole) for at, size in zip(offsets, sizes, strict=True)]
 
         def build(*values: UOp) -> UOp:

@@ -35,6 +35,8 @@ class Differentiable(Core):
             raise TypeError(f"grad: expected a tensor or None, got {type(grad).__name__}")
         if grad is not None and grad.shape != self.shape:
             raise ShapeError(f"grad: expected the tensor's shape {self.shape}, got {grad.shape}")
+        if grad is not None and grad.dtype is not self.dtype:
+            raise DTypeError(f"grad: expected the tensor's type {self.dtype}, got {grad.dtype}")
         self._local()._set_grad(grad)
 
     def _set_grad(self, grad: object) -> None:

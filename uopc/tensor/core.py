@@ -133,8 +133,15 @@ class Core:
     def _new_view(self, view: UOp, cut: bool) -> Self:
         tensor = object.__new__(type(self))
         tensor._become(self._storage, None)
-        tensor._parent, tensor._view, tensor._cut = self, view, cut
+        tensor._cut = cut
+        tensor._attach(self, view)
         return tensor
+
+    def _attach(self, parent: Self, view: UOp) -> None:
+        """Makes this `view` of `parent`, whose record it reaches in one step."""
+        if parent._parent is not None and parent._view is not None and not parent._cut:
+            parent, view = parent._parent, graph.apply_view(view, parent._view)
+        self._parent, self._view, self._storage = parent, view, parent._storage
 
     @property
     def _recorder(self) -> Self:

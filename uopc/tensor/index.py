@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from uopc.errors import ShapeError
 from uopc.ir import symbolic
-from uopc.ir.uop import Shape
+from uopc.ir.uop import Dim, Shape
 from uopc.tensor import keys
 from uopc.tensor.arguments import broadcast, fixed, resized
 from uopc.tensor.autograd import mode
@@ -85,12 +84,12 @@ class Index(Create):
         except ShapeError as error:
             raise IndexError(str(error)) from None
         axes = list(arrays)
-        sizes = fixed("index", [self.shape[axis] for axis in axes])
-        dtype, count = position_type(math.prod(sizes)), symbolic.product(together)
+        sizes = [self.shape[axis] for axis in axes]
+        total, count = symbolic.product(sizes), symbolic.product(together)
         flat = None
         for size, array in zip(sizes, arrays.values(), strict=True):
-            places = self._places(array, size)._cast(dtype)
-            flat = places if flat is None else flat * flat._const(size) + places
+            places = self._places(array, size)._cast(position_type(total))
+            flat = places if flat is None else flat * flat._size(size) + places
         assert flat is not None
         # The new axes replace the picked ones if those are neighbours, and otherwise come first.
         # A 0-d index, like an integer, has no say in that.
@@ -98,14 +97,16 @@ class Index(Create):
         gaps = {bisect.bisect(others, axis) for axis in axes if arrays[axis].shape}
         at = gaps.pop() if len(gaps) == 1 else 0
         order, kept = others[:at] + axes + others[at:], [self.shape[axis] for axis in others]
-        merged = self._permute(order)._reshape([*kept[:at], math.prod(sizes), *kept[at:]])
+        merged = self._permute(order)._reshape([*kept[:at], total, *kept[at:]])
         index = merged._across(at, flat._reshape([count]))
         return _Selection(order, merged, at, index, resized(merged.shape, at, *together))
 
-    def _places(self, array: Any, size: int) -> Self:
+    def _places(self, array: Any, size: Dim) -> Self:
         """Checked places from 0 to `size`: an array now, a tensor when it is computed."""
         if isinstance(array, Index):
             return self._tensor("index", array)._checked_index("index", size)
+        if not isinstance(size, int):
+            return self._tensor("index", array.astype(np.int64))._checked_index("index", size)
         if array.size and not -size <= int(array.min()) <= int(array.max()) < size:
             bad = array.max() if int(array.max()) >= size else array.min()
             raise IndexError(f"index: {bad} is out of range for an axis of size {size}")

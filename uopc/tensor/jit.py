@@ -92,12 +92,12 @@ class _Variants:
 
     def __init__(self) -> None:
         self._plans: list[tuple[Replayable, list[weakref.ref[Tensor]]]] = []
-        self._last_left: list[weakref.ref[Tensor]] = []
+        self.last_left: list[weakref.ref[Tensor]] = []
 
     @property
     def is_settled(self) -> bool:
         """Whether the last trace left tensors behind, and they are still there."""
-        return bool(self._last_left) and all(ref() is not None for ref in self._last_left)
+        return bool(self.last_left) and all(ref() is not None for ref in self.last_left)
 
     def find(self, arguments: list[Tensor]) -> tuple[Replayable | None, list[Tensor]]:
         for plan, left in self._plans:
@@ -115,11 +115,11 @@ class _Variants:
 
         They may be state that later calls only update, or take the place of what it read.
         """
-        earlier, self._last_left = self._last_left, [*map(weakref.ref, survivors)]
+        earlier, self.last_left = self.last_left, [*map(weakref.ref, survivors)]
         rebinds = not {id(ref()) for ref in earlier}.isdisjoint(map(id, inputs))
         if not survivors or (was_settled and not rebinds):
             older = [entry for entry in self._plans if entry[0].is_alive]
-            self._plans = [(plan, self._last_left), *older][:_MOST_VARIANTS]
+            self._plans = [(plan, self.last_left), *older][:_MOST_VARIANTS]
 
 
 class jit(Generic[P, R]):
@@ -189,7 +189,7 @@ class jit(Generic[P, R]):
     def _trace(
         self, variants: _Variants, trace: Trace, args: Any, kwargs: Any
     ) -> tuple[Replayable, list[Tensor]]:
-        was_settled, mode.trace = variants.is_settled, trace
+        plan, was_settled, mode.trace = None, variants.is_settled, trace
         try:
             args = [trace.argument(value) for value in args]
             kwargs = {name: trace.argument(value) for name, value in kwargs.items()}
@@ -200,7 +200,7 @@ class jit(Generic[P, R]):
             del args, kwargs, result
         finally:
             mode.trace = None
-            survivors = trace.release()
+            survivors = trace.release(collect=plan is not None and not variants.last_left)
         for tensor in survivors:  # Before the call overwrites what they read.
             run_with_next_realize(tensor._storage)
         variants.offer(plan, trace.originals, survivors, was_settled)

@@ -183,9 +183,9 @@ class Move(Activation):
         step = min(step, upper(shape[axis]) + 1)  # Any longer step gives the same one window.
         return self._viewed(lambda x: graph.window(x, axis, size, step))
 
-    def rearrange(self, formula: str, **sizes: int) -> Self:
+    def rearrange(self, formula: str, **sizes: Dim) -> Self:
         """Splits, reorders and merges axes by an einops formula, such as "b (h w) -> h b w"."""
-        split, order, merged = rearrange.plan(formula, fixed("rearrange", self.shape), sizes)
+        split, order, merged = rearrange.plan(formula, self.shape, sizes)
         return self.reshape(split).permute(order).reshape(merged)
 
     @either_spelling

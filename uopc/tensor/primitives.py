@@ -10,7 +10,7 @@ from uopc.ir import graph
 from uopc.ir.ops import COMPARISONS, Ops, Window
 from uopc.ir.uop import Dim, Shape, UOp, const, upper
 from uopc.tensor import derivatives
-from uopc.tensor.arguments import broadcast, fixed, resized
+from uopc.tensor.arguments import broadcast, resized
 from uopc.tensor.autograd import GradientRule, recording, user_line
 from uopc.tensor.backward import Differentiable
 from uopc.tensor.recurrence import recur
@@ -47,6 +47,10 @@ class Primitives(Differentiable):
     def _const(self, value: Number) -> Self:
         """One of the library's own numbers, 0-d and of this type. It is compiled into kernels."""
         return self._wrap(const(value, self.dtype))
+
+    def _size(self, size: Dim) -> Self:
+        """A fixed or symbolic size, 0-d and of this type."""
+        return self._const(size) if isinstance(size, int) else self._wrap(size.cast(self.dtype))
 
     def _filled(self, value: Number) -> Self:
         """A constant of this shape and type."""
@@ -244,7 +248,6 @@ class Primitives(Differentiable):
 
     def _recur(self, factors: Self, axis: int) -> Self:
         """`y[i] = self[i] + factors[i] * y[i - 1]`."""
-        fixed("logcumsumexp, or the gradient of cumprod", [self.shape[axis]])
 
         def rule(grad: Self, out: Self, _: Self, factor: Self) -> list[Self]:
             flowing = grad._recur_backwards(factor, axis)
@@ -286,13 +289,14 @@ class Primitives(Differentiable):
 
         return self._apply(build, lambda grad, *_: [grad, None], failed)
 
-    def _checked_index(self, op: str, size: int, negatives: bool = True) -> Self:
+    def _checked_index(self, op: str, size: Dim, negatives: bool = True) -> Self:
         """These integers as checked places on an axis of `size`. `negatives` count from its end."""
         is_narrow = self.dtype.max <= dtypes.int32.max
         index = self._cast(position_type(size) if is_narrow else dtypes.int64)
+        end = index._size(size)
         if negatives and self.dtype.kind == "signed":
-            index = index._alu(Ops.CMPLT, 0)._alu(Ops.WHERE, index._alu(Ops.ADD, size), index)
-        failed = index._alu(Ops.CMPLT, 0)._alu(Ops.OR, index._const(size)._alu(Ops.CMPLE, index))
+            index = index._alu(Ops.CMPLT, 0)._alu(Ops.WHERE, index._alu(Ops.ADD, end), index)
+        failed = index._alu(Ops.CMPLT, 0)._alu(Ops.OR, end._alu(Ops.CMPLE, index))
         return index._check(failed, f"{op}: an index is out of range for an axis of size {size}")
 
     def _stored(self) -> Self:

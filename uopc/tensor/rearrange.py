@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from uopc.errors import ArgumentError, ShapeError
+from uopc.ir.symbolic import as_dim, product
+from uopc.ir.uop import Dim, Shape, upper
 
 _GROUP = re.compile(r"\(([^()]*)\)|([^\s()]+)")
 
 
 class Rearrangement(NamedTuple):
-    split: tuple[int, ...]
+    split: Shape
     order: tuple[int, ...]
-    merged: tuple[int, ...]
+    merged: Shape
 
 
 def _groups(formula: str, side: str, rest: list[str]) -> list[list[str]]:
@@ -32,7 +33,7 @@ def _groups(formula: str, side: str, rest: list[str]) -> list[list[str]]:
     return groups
 
 
-def plan(formula: str, shape: tuple[int, ...], given: Mapping[str, int]) -> Rearrangement:
+def plan(formula: str, shape: Shape, given: Mapping[str, Dim]) -> Rearrangement:
     sides = formula.replace("\N{HORIZONTAL ELLIPSIS}", "...").split("->")
     if len(sides) != 2:
         raise ArgumentError(f"rearrange: expected one '->' in {formula!r}")
@@ -54,9 +55,9 @@ def plan(formula: str, shape: tuple[int, ...], given: Mapping[str, int]) -> Rear
         unknown = [name for name in group if name not in sizes]
         if len(unknown) > 1:
             raise ArgumentError(f"rearrange: give the sizes of all but one of {', '.join(unknown)}")
-        known = math.prod(sizes.get(name, 1) for name in group)
-        sizes.update({name: size // max(known, 1) for name in unknown})
-        if math.prod(sizes[name] for name in group) != size:
+        known = product(sizes.get(name, 1) for name in group)
+        sizes.update({name: as_dim(size // known) if upper(known) else 0 for name in unknown})
+        if product(sizes[name] for name in group) != size:
             raise ShapeError(
                 f"rearrange: cannot read the size {size} in {shape} as ({' '.join(group)}) "
                 f"with {dict(given)}"
@@ -64,5 +65,5 @@ def plan(formula: str, shape: tuple[int, ...], given: Mapping[str, int]) -> Rear
     return Rearrangement(
         tuple([sizes[name] for name in names]),
         tuple(map(names.index, wanted)),
-        tuple([math.prod(sizes[name] for name in group) for group in after]),
+        tuple([product(sizes[name] for name in group) for group in after]),
     )

@@ -15,6 +15,11 @@ def recur(terms: UOp, factors: UOp, axis: int) -> UOp:
     A block of steps is itself one such step, so the ends of the blocks are a shorter recurrence.
     """
     shape, size = terms.shape, upper(terms.shape[axis])
+    if not isinstance(shape[axis], int):  # Steps past the end do not affect those before it.
+        longest = graph.expand(terms.const_like(0), resized(shape, axis, size))
+        used = graph.slice_(graph.hole(longest.shape, terms.dtype), [0] * len(shape), shape)
+        terms, factors = (graph.update(longest, x, used) for x in (terms, factors))
+        return graph.apply_view(used, recur(terms, factors, axis))
     if size <= 1:
         return terms
     width = min(size, _BLOCK)

@@ -64,6 +64,7 @@ class Replayable:
         results = _Results(trace, (result, grads))
         self._result, self._grads = results.tree
         self._sources, self._grad_was_none = trace.sources, trace.grad_was_none
+        self._repeats, self._distinct = trace.repeats, len(trace.originals) - len(trace.repeats)
         self._held, self._targets, self._found = trace.held, trace.targets, trace.grads_found
         self._new: list[tuple[UOp, Summary | None, bool | None]] = []
         for tensor in results.new:
@@ -116,7 +117,10 @@ class Replayable:
         for number, was_none in self._grad_was_none.items():
             if isinstance(inputs[number]._grad, Tensor) == was_none:
                 return None
-        return inputs
+        for number, first in self._repeats.items():
+            if inputs[number] is not inputs[first]:
+                return None
+        return None if self._delicate and len(set(map(id, inputs))) < self._distinct else inputs
 
     def suits(self, inputs: Sequence[Tensor]) -> bool:
         """Whether the inputs are unrelated where it matters, as their stand-ins were."""

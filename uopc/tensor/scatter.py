@@ -52,7 +52,7 @@ class Scatter(Index):
                 f"{op}: the index {index.shape} must have the axes of {self.shape}, "
                 f"and be no larger except on axis {dim}"
             )
-        (size,) = fixed(op, [shape[axis]])
+        size = shape[axis]
         checked = places._checked_index(op, size, negatives=False)
         return axis, checked, resized(places.shape, axis, size)
 

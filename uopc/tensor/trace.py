@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from typing import Any, NamedTuple
 
@@ -65,6 +66,7 @@ class Trace:
         self.stand_ins: list[Tensor] = []
         # The placeholder and the leaf of each input but captured views, which read their bases.
         self.held: dict[int, tuple[UOp, Node | None]] = {}
+        self.repeats: dict[int, int] = {}  # Inputs that are the same tensor as an earlier one.
         self.made: list[weakref.ref[Tensor]] = []
         self.grad_was_none: dict[int, bool] = {}  # For each input whose old `.grad` matters.
         self.grads_set: set[int] = set()
@@ -72,6 +74,7 @@ class Trace:
         self.grads_found: set[int] = set()  # The inputs that `backward` reached.
         self.targets: set[int] = set()  # The inputs that `gradient` was asked about.
         self._captured: dict[int, Tensor] = {}  # By the id of the original.
+        self._firsts: dict[int, int] = {}  # Likewise.
         self._numbers: dict[int, int] = {}  # By the id of the stand-in.
 
     def argument(self, value: Any) -> Any:
@@ -84,31 +87,35 @@ class Trace:
         return map_leaves(self.argument, value) if has_inputs else value
 
     def capture(self, real: Tensor) -> Tensor:
-        if (stand_in := self._captured.get(id(real))) is not None:
-            return stand_in
-        if real._parent is None or real._view is None:
-            stand_in = self._hold(real, real.shape)
-        else:
-            stand_in = self.capture(real._parent)._new_view(real._view, real._cut)
-            self._add(real, stand_in, real._node)
-        self._captured[id(real)] = stand_in
-        self.sources.append(Source(weakref.ref(real), 0, signature(real)))
-        return stand_in
+        """The stand-in for a tensor that the function closes over."""
+        if id(real) not in self._captured:
+            if id(real) in self._firsts or real._parent is None or real._view is None:
+                stand_in = self._hold(real, real.shape)
+            else:
+                stand_in = self.capture(real._parent)._new_view(real._view, real._cut)
+                self._add(real, stand_in, real._node)
+            self._captured[id(real)] = stand_in
+            self.sources.append(Source(weakref.ref(real), 0, signature(real)))
+        return self._captured[id(real)]
 
     def _hold(self, real: Tensor, shape: Shape) -> Tensor:
-        placeholder = buffer(None, shape, real.dtype)
-        stand_in = real._wrap(placeholder, resident=True)
-        self._add(real, stand_in, real._recorder._node)
-        self.held[len(self.stand_ins) - 1] = placeholder, stand_in._node
-        return stand_in
+        number = len(self.originals)
+        if (first := self._firsts.get(id(real))) is not None:
+            self.repeats[number] = first
+            self.originals.append(real)
+            self.stand_ins.append(self.stand_ins[first])
+        else:
+            placeholder = buffer(None, shape, real.dtype)
+            self._add(real, real._wrap(placeholder, resident=True), real._recorder._node)
+            self.held[number] = placeholder, self.stand_ins[number]._node
+        return self.stand_ins[number]
 
     def _add(self, real: Tensor, stand_in: Tensor, history: Node | None) -> None:
         if history is not None:
             stand_in._own(leaf := Node())
             leaf.tracked = history.tracked
         stand_in._requires_grad = real._requires_grad
-        vars(stand_in).update(vars(real))
-        self._numbers[id(stand_in)] = len(self.stand_ins)
+        self._numbers[id(stand_in)] = self._firsts[id(real)] = len(self.originals)
         self.originals.append(real)
         self.stand_ins.append(stand_in)
 
@@ -131,11 +138,16 @@ class Trace:
             stand_in._grad = self._hold(grad, self.variables.unbind_shape(grad.shape))
             self.sources.append(Source(None, number, signature(grad)))
 
-    def release(self) -> list[Tensor]:
-        """Turns the tensors that outlive the trace into ordinary ones, and returns them."""
+    def release(self, collect: bool) -> list[Tensor]:
+        """Turns the tensors that outlive the trace into ordinary ones, and returns them.
+
+        With `collect`, those that only a garbage cycle holds do not count.
+        """
         self._hand_over_views()
         self.stand_ins.clear()
         self._captured.clear()
+        if collect and any(ref() is not None for ref in self.made):
+            gc.collect()
         if not (survivors := [tensor for ref in self.made if (tensor := ref()) is not None]):
             return []
         actual = dict(self.variables)
@@ -158,18 +170,14 @@ class Trace:
         for ref in self.made:
             if (tensor := ref()) is None:
                 continue
-            whole = graph.hole(tensor.shape, tensor.dtype)
-            view = whole if tensor._view is None else tensor._view
             if (number := self.number_of(tensor)) is not None:
                 tensor._node = tensor._grad = tensor._requires_grad = None
-                view, tensor._cut = whole, False
-            elif (number := self.number_of(tensor._parent)) is None:
-                tensor._storage = (tensor if tensor._parent is None else tensor._parent)._storage
-                continue
-            real = self.originals[number]
-            if real._parent is not None and real._view is not None and not real._cut:
-                real, view = real._parent, graph.apply_view(view, real._view)
-            tensor._parent, tensor._view, tensor._storage = real, view, real._storage
+                tensor._cut = False
+                tensor._attach(self.originals[number], graph.hole(tensor.shape, tensor.dtype))
+            elif tensor._parent is not None and tensor._view is not None:
+                number = self.number_of(tensor._parent)
+                parent = tensor._parent if number is None else self.originals[number]
+                tensor._attach(parent, tensor._view)
 
     def _leaves_behind(self, node: Node) -> tuple[Node, ...]:
         """The leaves outside the trace that may have led to `node`."""
