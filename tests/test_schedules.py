@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from uopc import Tensor, Variable, dtypes, tuning
-from uopc.codegen import lower
+from uopc.codegen import loops
 from uopc.engine.compile import Loaded, build
 from uopc.ir.kernel import length_of
 from uopc.opt import Opt, OptError, OptOps, Scheduler, Target
@@ -43,6 +43,9 @@ PROGRAMS = {
     "product": lambda a, b, c: (empty(a, b) @ empty(b, c) + empty(c)).relu(),
     "transposed product": lambda a, b, c: empty(2, b, a).transpose(1, 2) @ empty(c, b).T,
     "half product": lambda a, b, c: empty(a, b, dtype=dtypes.half) @ empty(b, c, dtype=dtypes.half),
+    "int8 product": lambda a, b, c: empty(a % 4 + 1, b * 3, dtype=dtypes.int8).matmul(
+        empty(c, b * 3, dtype=dtypes.uint8).T, dtype=dtypes.int32
+    ),
     "symbolic product": lambda a, b, c: empty(a, b)[:, : (n := _symbolic(b))] @ empty(b, c)[:n],
     "convolution": lambda a, b, c: empty(2, 3, a, b).conv2d(empty(c, 3, 3, 3), padding=1),
     "depthwise": lambda a, b, c: empty(1, 2, a + 8, b + 8).conv2d(
@@ -80,7 +83,7 @@ OPTS = st.one_of(
 
 
 def _run_between_forbidden_pages(s):
-    """With each buffer against the page before it, then after it. A stray access ends the process."""
+    """Each buffer touches the page before it, then after it. A stray access ends the process."""
     kernel, page, mprotect = s.ast, mmap.PAGESIZE, ctypes.CDLL(None).mprotect
     spans, maps = [], []
     for param in kernel.params:
@@ -117,10 +120,27 @@ def test_any_legal_list_of_opts_gives_the_unscheduled_result(name, sizes, which,
             if longer.upcast_size <= max(128, s.upcast_size):  # Larger ones compile slowly.
                 s = longer
     # Small kernels too get the separate loops for borders that large ones do.
-    with mock.patch.object(lower, "_WORTH_PEELING", 0 if which % 3 else 1 << 60):
+    with mock.patch.object(loops, "_WORTH_PEELING", 0 if which % 3 else 1 << 60):
         measured = tuning.measure(s)
         assert measured.correct, (s, measured)
         _run_between_forbidden_pages(s)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "opts"),
+    [
+        # Half of a vector is masked off by a constant, and all of it by a run-time flag.
+        ("symbolic product", (16, 37, 2), [Opt.upcast(1, 16), Opt.unroll(0, 2)]),
+        # The causal bound on keys no longer implies their size once queries have a tail.
+        ("attention", (13, 3, 37), [Opt.upcast(2, 16), Opt.upcast(1, 3), Opt.stage(1, 2)]),
+    ],
+)
+def test_tails_stay_inside_their_buffers(name, sizes, opts):
+    s = Scheduler(PROGRAMS[name](*sizes).kernels()[0])
+    for opt in opts:
+        s.apply_opt(opt)
+    _run_between_forbidden_pages(s)
+    assert tuning.measure(s).correct
 
 
 @pytest.mark.parametrize("name", sorted(PROGRAMS))

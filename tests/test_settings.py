@@ -13,7 +13,8 @@ from uopc.errors import SettingError
 
 PROGRAM = """
 from uopc import GlobalCounters, Tensor
-print((Tensor.ones(33, 33).contiguous() @ Tensor.ones(33, 33)).sum().item(), GlobalCounters.compile_count)
+total = (Tensor.ones(33, 33).contiguous() @ Tensor.ones(33, 33)).sum()
+print(total.item(), GlobalCounters.compile_count)
 """
 
 

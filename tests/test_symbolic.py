@@ -79,7 +79,10 @@ def test_equal_uops_are_one_object_but_signed_zeros_differ():
 
 
 def test_keys_are_equal_across_processes():
-    code = "from uopc.ir.symbolic import *; print(add(variable('n', 1, 3), mul(variable('m', 0, 9), 2)).key.hex())"
+    code = (
+        "from uopc.ir.symbolic import *\n"
+        "print(add(variable('n', 1, 3), mul(variable('m', 0, 9), 2)).key.hex())"
+    )
     printed = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )

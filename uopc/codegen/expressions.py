@@ -200,7 +200,7 @@ class Expressions:
         emit, dtype = self.emit, pointer.dtype
 
         def fetch(offset: Value, lanes: int, *masks: Value) -> Value:
-            src = (emit.address(pointer, offset), *masks)
+            src = (emit.address(pointer, offset), *map(emit.opaque, masks))
             if fresh:
                 return emit.in_place(scope.region, Low.LOAD, dtype, lanes, src)
             return emit.pure(Low.LOAD, dtype, lanes, src, None, within)
@@ -224,13 +224,12 @@ class Expressions:
                 return emit.shuffle(loaded, loaded, backwards)
             if step and mask.op is Ops.CONST:
                 width = 16 // dtype.itemsize
-                across = self._contiguous_axis(index, steps, lanes, width) if whole_tile else None
-                if across is not None:
-                    first = steps[across] // width * width
-                    pieces = [
-                        fetch(offset_at({lane: i, across: first}), width) for i in range(lanes)
-                    ]
-                    return emit.from_pieces(pieces)[steps[across] - first]
+                if whole_tile and (run := _contiguous_run(index, steps, lanes, width)):
+                    place = sum(steps[rng] * weight for rng, weight in run.items())
+                    starts = [offset_at(dict.fromkeys(run, 0) | {lane: i}) for i in range(lanes)]
+                    first = place - place % width
+                    pieces = [fetch(emit.shifted(start, first), width) for start in starts]
+                    return emit.from_pieces(pieces)[place - first]
                 if mask.number and 0 < step <= _SHUFFLED_STRIDE:
                     return self._every_nth(fetch, offset_at, lane, step)
                 return emit.build([
@@ -249,17 +248,9 @@ class Expressions:
         span = (lanes - 1) * step + 1
         half = max(-(-lanes * step // 2), 2)
         start = offset_at({lane: 0})
-        low, high = fetch(start, half), fetch(self.sum([(start, 1)], span - half), half)
+        low, high = fetch(start, half), fetch(self.emit.shifted(start, span - half), half)
         picks = [i if i < half else i + 2 * half - span for i in range(0, span, step)]
         return self.emit.shuffle(low, high, picks)
-
-    @staticmethod
-    def _contiguous_axis(index: UOp, steps: Steps, lanes: int, width: int) -> UOp | None:
-        """An unrolled axis along which pieces can be loaded, to be transposed in registers."""
-        if lanes % width or lanes & (lanes - 1):
-            return None
-        fitting = [r for r, step in steps.items() if step != ALL_LANES and size_of(r) % width == 0]
-        return next((rng for rng in fitting if stride(index, rng) == 1), None)
 
     def write(
         self, pointer: Value, index: UOp, value: Value, scope: Scope, steps: Steps, mask: Value
@@ -269,7 +260,7 @@ class Expressions:
         def put(changed: Steps, part: Value, where: Value) -> None:
             if where.number is not False:
                 address = emit.address(pointer, self.value(index, scope, steps | changed))
-                masks = () if where.number else (emit.broadcast(where, part.lanes),)
+                masks = () if where.number else (emit.opaque(emit.broadcast(where, part.lanes)),)
                 emit.in_place(
                     scope.region, Low.STORE, part.dtype, part.lanes, (address, part, *masks)
                 )
@@ -316,3 +307,12 @@ class Expressions:
                 offset = self.value(index, scope, run_of_writes[0][0] | {lane: i})
                 src = (emit.address(pointer, offset), piece)
                 emit.in_place(scope.region, Low.STORE, piece.dtype, piece.lanes, src)
+
+
+def _contiguous_run(index: UOp, steps: Steps, lanes: int, width: int) -> dict[UOp, int]:
+    """Unrolled axes, with their strides, that span whole pieces to be transposed in registers."""
+    by_stride = {stride(index, rng): rng for rng, step in steps.items() if step != ALL_LANES}
+    run, length = {}, 1
+    while length % width and (rng := by_stride.get(length)) is not None:
+        run[rng], length = length, length * size_of(rng)
+    return {} if length % width or lanes % width or lanes & (lanes - 1) else run

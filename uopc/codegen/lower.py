@@ -1,25 +1,23 @@
-"""Lowers a scheduled kernel's blocks to loops.
-
-Guards become loop bounds. Where one also cuts through unrolled axes, its last loop runs in pieces:
-one in which it always holds, and a masked one at either end.
-"""
+"""Lowers a scheduled kernel's blocks: its stores, reductions and stages."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from uopc.codegen.decompose import decompose, is_float_sum
-from uopc.codegen.expressions import LINE, Expressions
+from uopc.codegen.expressions import LINE
+from uopc.codegen.loops import Carried, Loops
 from uopc.codegen.program import I64, Loop, Low, Program, Region, Value
-from uopc.codegen.scope import ALL_LANES, Scope, Steps, holds, lane_of
+from uopc.codegen.scope import ALL_LANES, Scope, Steps, lane_of
 from uopc.dtype import dtypes
 from uopc.ir import symbolic as sym
 from uopc.ir.graph import identity
 from uopc.ir.kernel import (
     Kernel,
     body_of,
+    factors_of,
     flat_index,
     is_unrolled,
     length_of,
@@ -27,31 +25,13 @@ from uopc.ir.kernel import (
     own_ranges,
     size_of,
     volume,
-)  # fmt: skip
-from uopc.ir.ops import AxisType, Ops
+)
+from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
 from uopc.ir.verify import verify_kernel
 
-Carried = list[Value]
-Body = Callable[[Scope, Carried], Carried]
-_WORTH_PEELING = 1 << 17  # Bytes. Each border adds a copy of the loop's body to compile.
-_LONGEST_TAPS, _LARGEST_WINDOW = 7, 49
-_SUBTOTAL_FROM, _SHORTEST_SUBTOTAL = 4096, 128
-
-
-class Piece(NamedTuple):
-    start: Value
-    stop: Value
-    facts: dict[UOp, int | None]
-
-
-class Cut(NamedTuple):
-    """A guard as `weight * loop + known + unknown`, where only open loops are in `known`."""
-
-    guard: UOp
-    weight: int
-    known: UOp
-    unknown: UOp
+_SUBTOTAL_FROM = 4096
+_NARROW = (dtypes.int8, dtypes.uint8, dtypes.int16)
 
 
 class InRegisters(NamedTuple):
@@ -90,13 +70,11 @@ def _each_step(axes: Sequence[UOp], lane: UOp | None) -> Iterator[Steps]:
     return (dict(zip(axes, steps, strict=True)) for steps in itertools.product(*choices))
 
 
-class Lowering(Expressions):
+class Lowering(Loops):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._offsets: dict[UOp, int] = {}
         self._scratch_bytes = 0
-        self._threaded = [rng for rng in kernel.order if rng.arg.type is AxisType.THREAD]
-        self._borders = _borders_of(kernel) if kernel.bytes_moved > _WORTH_PEELING else {}
 
     def program(self, name: str) -> Program:
         sink = self.kernel.ast
@@ -117,8 +95,8 @@ class Lowering(Expressions):
                 self.write_all(pointer, index, scope, values)
             return carried
 
-        self._nest(self.kernel.nest_of(sink)[1], own_guards(sink), Scope(self.emit.top), [], body)
-        return Program(name, self.emit.top, volume(self._threaded), self._scratch_bytes)
+        self.nest(self.kernel.nest_of(sink)[1], own_guards(sink), Scope(self.emit.top), [], body)
+        return Program(name, self.emit.top, volume(self.threaded), self._scratch_bytes)
 
     def _run_nested(self, block: UOp, scope: Scope) -> None:
         """Their loops go first, so that nothing else is held in registers across them."""
@@ -195,6 +173,10 @@ class Lowering(Expressions):
         apart = list(_each_step([rng for rng in unrolled if rng.arg.lanes], lane))
         in_turn = list(_each_step([rng for rng in unrolled if not rng.arg.lanes], None))
         fused = is_float_sum(block) and term.op is Ops.MUL
+        paired = lane in unrolled and start.lanes % 4 == 0 and _sums_narrow_products(block)
+        zero = emit.const(0, block.dtype)
+        if paired:
+            start = emit.const(0, block.dtype, start.lanes // 2)
 
         def in_registers(loops: Sequence[UOp], outside: Scope) -> list[tuple[Steps, Value]]:
             outputs = self._live_steps(block, outside)
@@ -207,7 +189,13 @@ class Lowering(Expressions):
                     steps = slot | turn
                     if (mask := self.mask(own_guards(block), scope, steps)).number is False:
                         continue
-                    if fused:
+                    if paired:  # The form that LLVM turns into one multiply-add of pairs.
+                        terms = emit.alu(Ops.WHERE, mask, self.value(term, scope, steps), zero)
+                        terms, mask = emit.broadcast(terms, 2 * start.lanes), self.true
+                        halves = (range(first, terms.lanes, 2) for first in (0, 1))
+                        pairs = emit.alu(op, *[emit.shuffle(terms, terms, half) for half in halves])
+                        total = emit.alu(op, totals[i], pairs)
+                    elif fused:
                         x, y = (self.value(factor, scope, steps) for factor in term.src)
                         total = emit.alu(Low.MULTIPLY_ADD, x, y, totals[i])
                     else:
@@ -216,7 +204,7 @@ class Lowering(Expressions):
                 return totals
 
             subtotals = is_float_sum(block) and volume(loops) > _SUBTOTAL_FROM
-            totals = self._nest(loops, guards, outside, [start] * len(slots), body, subtotals)
+            totals = self.nest(loops, guards, outside, [start] * len(slots), body, subtotals)
             results = []
             for number, output in enumerate(outputs):
                 total, *rest = totals[number * len(apart) : (number + 1) * len(apart)]
@@ -243,7 +231,7 @@ class Lowering(Expressions):
                 self.write(pointer, place, total, scope, steps, self.true)
             return carried
 
-        self._nest(loops[: moved_in[-1] + 1], guards, home, [], accumulate)
+        self.nest(loops[: moved_in[-1] + 1], guards, home, [], accumulate)
         return scratch._replace(pointer=self._scratch(block, home, self._offsets[block]))
 
     def _fill(self, scratch: InScratch, like: Value, home: Scope) -> None:
@@ -288,139 +276,9 @@ class Lowering(Expressions):
             return totals
 
         start = [self._start(block, scan)] * len(self._live_steps(block, home)) if scan else []
-        self._nest(loops, self._bounding(block, loops), home, start, body)
+        self.nest(loops, self._bounding(block, loops), home, start, body)
         # Readers get a pointer that is made after the loops, so that none is hoisted above them.
         return scratch._replace(pointer=self._scratch(block, home, self._offsets[block]))
-
-    def _nest(
-        self, loops: Sequence[UOp], guards: Sequence[UOp], scope: Scope, carried: Carried,
-        body: Body, subtotals: bool = False,
-    ) -> Carried:  # fmt: skip
-        """Runs `body` inside `loops`, threading the `carried` values through."""
-        if not loops:
-            return body(scope, carried)
-        emit, (loop, *inner) = self.emit, loops
-
-        def rest(scope: Scope, carried: Carried) -> Carried:
-            if not subtotals or volume(inner) < _SHORTEST_SUBTOTAL:
-                return self._nest(inner, guards, scope, carried, body, subtotals)
-            zeros = [emit.const(0, total.dtype, total.lanes) for total in carried]
-            parts = self._nest(inner, guards, scope, zeros, body, subtotals)
-            return [emit.alu(Ops.ADD, *pair) for pair in zip(carried, parts, strict=True)]
-
-        for start, stop, facts in self._pieces(loop, guards, scope):
-            steps = None if start.number is None or stop.number is None else stop.arg - start.arg
-            if start is stop or (steps is not None and steps <= 0):
-                continue
-            if steps == 1 or stop is emit.alu(Ops.ADD, start, emit.const(1)):
-                carried = rest(scope.enter(loop, start, scope.region, facts), carried)
-                continue
-            region = Region(scope.region.depth + 1)
-            counter = Value(Low.CARRIED, I64, 1, (), None, region)
-            inside, after = (
-                [Value(Low.CARRIED, value.dtype, value.lanes, (), None, where) for value in carried]
-                for where in (region, scope.region)
-            )
-            updated = rest(scope.enter(loop, counter, region, facts), inside)
-            scope.region.statements.append(
-                Loop(counter, start, stop, region, carried, inside, updated, after)
-            )
-            carried = after
-        return carried
-
-    def _borders_crossed_by(self, loop: UOp, scope: Scope) -> list[Cut]:
-        """The conditions of pads that `loop` decides, so that its middle can do without them."""
-        waiting = {
-            border: loops - scope.counters.keys()
-            for border, loops in self._borders.items()
-            if border not in scope.facts
-        }
-        if not all(waiting.values()):  # This is already an edge, where few steps are.
-            return []
-        cuts = (
-            _cut_of(border, loop, scope) for border, loops in waiting.items() if loops == {loop}
-        )
-        return [cut for cut in cuts if cut is not None]
-
-    def _pieces(self, loop: UOp, guards: Sequence[UOp], scope: Scope) -> list[Piece]:
-        emit = self.emit
-        start, stop = emit.const(0), emit.const(size_of(loop))
-        if loop in self._threaded:
-            later = volume(self._threaded[self._threaded.index(loop) + 1 :])
-            count = emit.alu(Ops.QUOT, emit.pure(Low.TASK, I64, 1), emit.const(later))
-            start = emit.alu(Ops.REM, count, stop)
-            stop = emit.alu(Ops.ADD, start, emit.const(1))
-
-        def narrowed(start: Value, stop: Value, rest: UOp, weight: int) -> tuple[Value, Value]:
-            """The part of a stretch in which weight * loop + rest < 0."""
-            if weight > 0:
-                if (limit := sym.floordiv(sym.sub(weight - 1, rest), weight)).low >= size_of(loop):
-                    return start, stop
-                return start, emit.alu(Ops.MIN, stop, self.value(limit, scope, {}))
-            if (first := sym.add(sym.floordiv(rest, -weight), 1)).high <= 0:
-                return start, stop
-            return emit.alu(Ops.MAX, start, self.value(first, scope, {})), stop
-
-        settled: dict[UOp, int | None] = {}
-        cutting: list[Cut] = []
-        for guard in guards:
-            if holds(guard, scope) or (cut := _cut_of(guard, loop, scope)) is None:
-                continue
-            start, stop = narrowed(start, stop, sym.add(cut.known, cut.unknown.low), cut.weight)
-            if cut.unknown is sym.ZERO:
-                settled[guard] = None
-            elif all(map(is_unrolled, cut.unknown.counters)):
-                cutting.append(cut)
-        tails = len(cutting)
-        cutting += self._borders_crossed_by(loop, scope)
-        if not cutting:
-            return [Piece(start, stop, settled)]
-
-        first, last = start, stop
-        for _, weight, known, unknown in cutting:
-            first, last = narrowed(first, last, sym.add(known, unknown.high), weight)
-        if first is not start:
-            first = emit.alu(Ops.MIN, first, stop)
-        if last is not stop or first is not start:
-            last = emit.alu(Ops.MAX, first, last)
-        whole = Piece(first, last, settled | dict.fromkeys(guard for guard, *_ in cutting))
-        tail = Piece(last, stop, settled)
-        guard, weight, known, unknown = cutting[0]
-        weights, offset = sym.terms(known)
-        if len(cutting) == tails == 1 and unknown.high - unknown.low < weight:
-            # The loops move in whole multiples, so wherever the tail falls it has one length.
-            if all(other % weight == 0 for other in weights.values()):
-                part = (offset + unknown.high) % weight - unknown.high
-                if part + unknown.low >= 0:
-                    return [whole._replace(start=start, stop=stop)]
-                tail = Piece(last, stop, settled | {guard: part})
-        return [Piece(start, first, settled), whole, tail]
-
-
-def _borders_of(kernel: Kernel) -> dict[UOp, set[UOp]]:
-    """Conditions that fail only at the edges of an array, and the loops that cross that array."""
-    gates = [node.src[2] for node in kernel.nodes if node.op is Ops.LOAD and len(node.src) == 3]
-    parts = [part for gate in gates for part in sym.conjuncts(gate) if part.op is Ops.CMPLT]
-    borders = [part.src[0] for part in parts if part.src[1] is sym.ZERO]
-    for block in kernel.blocks:
-        if block.op is Ops.FOLD and volume(own_ranges(block)) <= _LARGEST_WINDOW:
-            borders += [g for g in own_guards(block) if not g.counters.isdisjoint(block.ranges)]
-    found = {}
-    for border in borders:
-        weights = sym.terms(border)[0]
-        loops = [t for t in weights if t.op is Ops.RANGE and not is_unrolled(t)]
-        if crossing := {rng for rng in loops if abs(weights[rng]) * rng.high >= _LONGEST_TAPS}:
-            found[border] = crossing
-    return found
-
-
-def _cut_of(guard: UOp, loop: UOp, scope: Scope) -> Cut | None:
-    weights, offset = sym.terms(guard)
-    if not (weight := weights.pop(loop, 0)) or any(loop in term.ranges for term in weights):
-        return None
-    open_terms = [term for term in weights if term.counters <= scope.counters.keys()]
-    known = sym.weighted_sum([(term, weights.pop(term)) for term in open_terms], offset)
-    return Cut(guard, weight, known, sym.weighted_sum(weights.items()))
 
 
 def _is_one_to_one(index: UOp) -> bool:
@@ -430,3 +288,9 @@ def _is_one_to_one(index: UOp) -> bool:
             return False
         reach += weight * term.high
     return True
+
+
+def _sums_narrow_products(block: UOp) -> bool:
+    factors = factors_of(block) or ()
+    narrow = [x for x in factors if x.op is Ops.CAST and x.src[0].dtype in _NARROW]
+    return block.dtype is dtypes.int32 and len(narrow) == 2

@@ -163,6 +163,22 @@ class Emitter:
                 return kept
         return x if x is y and op in (Ops.MAX, Ops.MIN) else None
 
+    def shifted(self, offset: Value, by: int) -> Value:
+        if offset.op is Ops.ADD and offset.src[1].number is not None:
+            offset, by = offset.src[0], by + offset.src[1].number
+        return self.alu(Ops.ADD, offset, self.const(by))
+
+    def opaque(self, mask: Value) -> Value:
+        """The same mask, of which LLVM can prove nothing.
+
+        For x86, LLVM 22 turns a masked load into a whole one, which can fault, if it finds late
+        that one register's worth of the mask is false.
+        """
+        if mask.op is Ops.CONST or mask.lanes == 1:
+            return mask
+        never = self.alu(Ops.CMPLT, self.pure(Low.TASK, I64, 1), self.const(0))
+        return self.alu(Ops.XOR, mask, never)
+
     def address(self, pointer: Value, offset: Value) -> Value:
         """A constant goes last, so that neighbouring accesses share the rest."""
         if offset.op is Ops.ADD and offset.lanes == 1 and offset.src[1].op is Ops.CONST:

@@ -64,5 +64,6 @@ def show_kernel(kernel: Kernel, code: Loaded, target: Target, opts: Sequence[Opt
 def show_launch(kernel: Kernel, code: Loaded, seconds: float) -> None:
     _say(
         f"{unique_name(kernel, code):<48} {seconds * 1e6:10.1f} us "
-        f"{kernel.flops / seconds / 1e9:8.1f} GFLOP/s {kernel.bytes_moved / seconds / 1e9:7.1f} GB/s"
+        f"{kernel.flops / seconds / 1e9:8.1f} GFLOP/s "
+        f"{kernel.bytes_moved / seconds / 1e9:7.1f} GB/s"
     )

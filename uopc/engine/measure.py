@@ -49,13 +49,15 @@ class _Worker:
         if self._process is None:
             # Not multiprocessing, which would import the user's script again.
             root = str(Path(__file__).parents[2])
-            code = f"import sys; sys.path.insert(0, {root!r}); import uopc.engine.worker as w; w.serve()"
+            code = f"import sys; sys.path.insert(0, {root!r})\n"
+            code += "from uopc.engine.worker import serve; serve()"
             pipe, self._parent = subprocess.PIPE, os.getpid()
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code], stdin=pipe, stdout=pipe
             )
         requests, replies = self._process.stdin, self._process.stdout
-        assert requests is not None and replies is not None
+        assert requests is not None
+        assert replies is not None
         try:
             pickle.dump(request, requests)
             requests.flush()

@@ -121,8 +121,10 @@ def replace_ranges(
             continue
         owned, guards = node.src[: node.arg], list(src[node.arg :])
         if guard is not None and any(rng in values for rng in owned):
-            if not any(symbolic.sub(guard, other).high <= 0 for other in guards):
-                guards.append(guard)
+            # Not by way of other counters: their own tails would take them past their bounds.
+            gaps = [symbolic.sub(guard, other) for other in guards]
+            is_implied = any(gap.high <= 0 and not gap.counters for gap in gaps)
+            guards += [] if is_implied else [guard]
         ranges = [new for rng in owned for new in successors.get(rng, (rng,))]
         done[node] = make_loops(ranges, guards)
     return done[ast]
@@ -234,9 +236,9 @@ class Kernel:
         """The size of an axis, or None if a run-time value decides it."""
         for guard in own_guards(self.owners[rng]):
             weights = symbolic.terms(guard)[0]
-            if rng in weights and any(not term.counters for term in weights):
-                if rng is max((t for t in weights if t.counters), key=lambda t: abs(weights[t])):
-                    return None
+            counters = {term: abs(weight) for term, weight in weights.items() if term.counters}
+            if len(counters) < len(weights) and counters.get(rng) == max([0, *counters.values()]):
+                return None
         return size_of(rng)
 
     def axis_names(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 
 from uopc.ir.kernel import (
@@ -17,7 +18,7 @@ from uopc.ir.kernel import (
 from uopc.ir.ops import ELEMENTARY, ELEMENTWISE, AxisType, Ops
 from uopc.ir.opts import Opt, OptOps
 from uopc.ir.uop import UOp
-from uopc.opt.errors import OptError
+from uopc.opt.errors import OverLimit
 from uopc.opt.products import best_tile, schedule_chain, schedule_product, sides_of
 from uopc.opt.scheduler import Scheduler
 from uopc.opt.sketch import Sketch, ceil_div, ids
@@ -34,10 +35,8 @@ def heuristic(kernel: Kernel, target: Target) -> Scheduler:
     if target.is_gpu:
         sketch.scheduler.convert_loop_to_global()
         return sketch.scheduler
-    try:
+    with contextlib.suppress(OverLimit):  # Every step up to the limit was legal, so those stand.
         _schedule(sketch)
-    except OptError:  # A limit of the target. Every step so far was legal, so they stand.
-        pass
     return sketch.scheduler
 
 

@@ -19,7 +19,7 @@ from uopc.ir.kernel import (
     size_of,
     stride,
     volume,
-)  # fmt: skip
+)
 from uopc.ir.ops import BLOCKS, ELEMENTWISE, Axis, AxisType, Ops, Stage
 from uopc.ir.rewrite import substitute
 from uopc.ir.uop import UOp, toposort

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from uopc.ir.kernel import (
@@ -22,7 +22,7 @@ from uopc.ir.kernel import (
     size_of,
     stride,
     volume,
-)  # fmt: skip
+)
 from uopc.ir.ops import AxisType, Ops
 from uopc.ir.opts import OptOps
 from uopc.ir.uop import UOp, toposort
@@ -33,6 +33,9 @@ from uopc.target import Target
 _PACK_CONTIGUOUS, _PACK_TRANSPOSED, _SCATTERED, _STREAMED = 0.3, 0.5, 1.5, 0.12
 _FMA_LATENCY = 4.5  # With some slack: a tile that only just covers it stalls.
 _LINE, _PER_LINE = 64, 2.0  # Bytes, and the cycles to bring them from the second-level cache.
+_PER_LOAD = 0.65
+_PIECE, _LONGEST_RUN = 4, 9
+_FEW_TAPS, _STREAMS = 49, 8
 _LARGEST_PACK, _SPREAD = 1 << 22, 1 << 15
 _TASK_CYCLES = 6000  # Less is not worth waking a thread for.
 _LONGEST_SUM, _SUM_BLOCK = 2048, 512
@@ -81,8 +84,7 @@ def sides_of(kernel: Kernel, block: UOp) -> tuple[Side, Side] | None:
 def _pack_cost(side: Side, axis: UOp) -> float:
     if side.strides[axis] == 1:
         return _PACK_CONTIGUOUS
-    can_transpose = any(side.strides[r] == 1 and size_of(r) >= 8 for r in side.value.ranges)
-    return _PACK_TRANSPOSED if can_transpose else _SCATTERED
+    return _PACK_TRANSPOSED if _run_to_transpose(side.strides) else _SCATTERED
 
 
 def _row_tiles(rows: Side, most: int) -> Iterator[tuple[tuple[UOp, int], ...]]:
@@ -107,9 +109,12 @@ def _tiles(kernel: Kernel, block: UOp, target: Target) -> Iterator[Tile]:
     for vectors, rows in sides[::-1], sides:
         for axis in reversed([rng for rng in vectors.axes if rng not in taken]):
             accesses = [n for n in body_of(kernel.owners[axis]) if n.op in (Ops.LOAD, Ops.STORE)]
-            scattered = sum(stride(node.src[1], axis) not in (0, 1) for node in accesses)
-            fixed = results * scattered * _SCATTERED
-            fixed += volume(vectors.value.ranges) * _pack_cost(vectors, axis) * 2
+            scattered = [n.src[1] for n in accesses if stride(n.src[1], axis) not in (0, 1)]
+            fixed = volume(vectors.value.ranges) * _pack_cost(vectors, axis) * 2
+            if len(vectors.axes) > 1 and volume(rows.value.ranges) * 4 > target.l2_bytes:
+                fixed += (
+                    volume(rows.value.ranges) * volume(vectors.axes) / size_of(axis) * _STREAMED
+                )
             fixed += volume(rows.value.ranges) * _SCATTERED * _is_far_apart(rows, block) / 2
             for count in (2, 4, 1):
                 most = min((target.vector_registers - count - 1) // count, 12)
@@ -121,6 +126,9 @@ def _tiles(kernel: Kernel, block: UOp, target: Target) -> Iterator[Tile]:
                     steps *= 1 + (axis in bounded) + any(rng in bounded for rng, _ in row_axes) / 2
                     covered = size_of(axis) * volume(rng for rng, _ in row_axes)
                     cycles = fixed + steps * (depth + 4) * results / covered
+                    for index in scattered:
+                        in_runs = any(stride(index, rng) == 1 for rng, _ in row_axes)
+                        cycles += results * (_PACK_TRANSPOSED if in_runs else 2 * _SCATTERED)
                     yield Tile(vectors, rows, axis, count * width, row_axes, cycles)
 
 
@@ -154,7 +162,7 @@ def _tile_cycles(
     for parts in itertools.product(*shapes):
         if height := math.prod(n for _, n in parts):
             busy = max(
-                count * height / 2, (count + height) / 2 * 1.1, _FMA_LATENCY, lines * _PER_LINE
+                count * height / 2, (count + height) * _PER_LOAD, _FMA_LATENCY, lines * _PER_LINE
             )
             total += math.prod(times for times, _ in parts) * (busy + 0.1 + lines / 20)
     return total * ceil_div(size_of(axis), count * width)
@@ -202,10 +210,21 @@ def schedule_product(sketch: Sketch, block: UOp, tile: Tile) -> None:
     pack_rows = _is_far_apart(tile.rows, block) and sketch.size(axis) > 2
 
     outer_sums: list[int] = []
-    if depth > _LONGEST_SUM and row_tiles > 1:
+    in_order = tile.vectors.strides[tile.axis] == 1
+    apart = (tile.vectors.strides[_sum_order(block)[-1]] or 0) * block.dtype.itemsize
+    streams = row_tiles <= 2 and in_order and apart >= 1024 and apart * depth > target.l2_bytes
+    if streams:  # Nothing is used twice, so read a few long rows at a time, straight from memory.
+        groups, group = sketch.tile(sums[-1], _STREAMS)
+        outer_sums, sums = sketch.live([*sums[:-1], groups]), sketch.live([group])
+    elif depth > _LONGEST_SUM and row_tiles > 1:
         outer_sums, sums = _block_the_sum(sketch, sums)
     in_panel = math.prod(map(sketch.size, sums)) * tile.lanes * block.dtype.itemsize
     widest = max(target.l2_bytes // 2 // in_panel, 1)
+    if streams:
+        totals = (
+            tile.lanes * math.prod(n for _, n in tile.row_axes) * row_tiles * block.dtype.itemsize
+        )
+        widest = max(target.l1_bytes // 2 // totals, 1)
     batches = math.prod(map(sketch.size, shared))
     share = _share_out(sketch, tile, batches, row_tiles, widest, pack_rows)
     panels, in_a_panel = sketch.tile(axis, share.panel)
@@ -216,7 +235,6 @@ def schedule_product(sketch: Sketch, block: UOp, tile: Tile) -> None:
         sketch.thread(rows, share.parts)
 
     live_rows = sketch.live(rows)
-    in_order = tile.vectors.strides[tile.axis] == 1
     if live_rows and (row_tiles > (4 if _is_windowed(tile.vectors) else 2) or not in_order):
         pack(sketch, tile.vectors, sums, live_rows[0])
     elif not in_order and tile.vectors.strides[_sum_order(block)[-1]] == 1:
@@ -242,6 +260,14 @@ def _fitted(tile: Tile) -> int:
 
 def _block_the_sum(sketch: Sketch, sums: list[int]) -> tuple[list[int], list[int]]:
     """Splits the loops of a sum into outer ones, and inner ones whose operands fit in cache."""
+    taps = math.prod(map(sketch.size, sums[:-1]))
+    if (
+        9 <= taps <= _FEW_TAPS
+        and sketch.size(sums[-1]) * taps > _LONGEST_SUM > sketch.size(sums[-1]) * 2
+    ):
+        # The taps of a window lie together in the weights, so they stay inside.
+        outer, rest = sketch.tile(sums[-1], 1 << (_SUM_BLOCK // taps).bit_length())
+        return sketch.live([outer]), sketch.live([*sums[:-1], rest])
     inner = 1
     for position in range(len(sums) - 1, -1, -1):
         size = sketch.size(sums[position])
@@ -297,11 +323,23 @@ def pack(sketch: Sketch, side: Side, sums: Sequence[int], level: int) -> None:
     if (stage := sketch.stage(side.access.src[0], sums, level)) is None:
         return
     lane = sketch.kernel.lane_of(stage)
-    loads = [node for node in body_of(stage) if node.op is Ops.LOAD]
-    if lane is not None and any(stride(node.src[1], lane) not in (0, 1) for node in loads):
-        for rng in sketch.loops_of(stage):
-            if size_of(rng) >= 8 and any(stride(node.src[1], rng) == 1 for node in loads):
-                sketch.split(OptOps.UPCAST, rng.arg.id, min(4, size_of(lane) // 2))
+    load = next(node for node in body_of(stage) if node.op is Ops.LOAD)
+    if lane is not None and stride(load.src[1], lane) not in (0, 1):
+        strides = {rng: stride(load.src[1], rng) for rng in sketch.loops_of(stage)}
+        for rng, amount in _run_to_transpose(strides):
+            sketch.split(OptOps.UPCAST, rng.arg.id, min(amount, size_of(lane) - 1))
+
+
+def _run_to_transpose(strides: Mapping[UOp, int | None]) -> list[tuple[UOp, int]]:
+    """What to unroll so that each lane reads whole pieces: short loops, then some of a long one."""
+    by_stride = {step: rng for rng, step in strides.items()}
+    run, length = [], 1
+    while length <= _LONGEST_RUN and (rng := by_stride.get(length)) is not None:
+        if size_of(rng) >= 8 or size_of(rng) % _PIECE == 0:
+            return [*run, (rng, _PIECE)]
+        run.append((rng, size_of(rng)))
+        length *= size_of(rng)
+    return []
 
 
 def unroll_the_sum(sketch: Sketch, sums: Sequence[int], cycles: float) -> None:

@@ -55,7 +55,7 @@ class Builder:
             axes = self._layouts.get(node, range(len(node.shape)))
         parts, stride = [], 1
         for axis in reversed(axes):
-            parts.append((point.index[axis], stride))
+            parts.append((point.at[axis], stride))
             stride *= upper(node.shape[axis])
         return sym.weighted_sum(parts)
 
@@ -82,7 +82,7 @@ class Builder:
         if op in (Ops.CONST, Ops.VAR):
             return node
         if op is Ops.IOTA:
-            return point.index[0]
+            return point.at[0]
         if op is Ops.EMPTY:
             return node.const_like(0)
         if op in ELEMENTWISE:
@@ -126,7 +126,7 @@ class Builder:
         for item in self._draft.items:
             operands = product_operands(item.node) if isinstance(item, Computed) else None
             for windowed in [operand for operand in operands or () if operand.windowed]:
-                spatial = Point(tuple([item.point.index[a] for a in windowed.varying])).ranges
+                spatial = Point(tuple([item.point.at[a] for a in windowed.varying])).ranges
                 ranges.sort(key=lambda rng, spatial=spatial: rng not in spatial)  # type: ignore[misc]
         ranks = {rng: rank for rank, rng in enumerate(ranges)}
-        return sorted(range(len(place.index)), key=lambda axis: ranks.get(place.index[axis], -1))
+        return sorted(range(len(place.at)), key=lambda axis: ranks.get(place.at[axis], -1))

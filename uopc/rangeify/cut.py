@@ -62,7 +62,7 @@ class Cutter:
             axes, path = node.arg.axes, draft.path_to(point)
             sizes = [node.src[0].shape[axis] for axis in axes]
             detail, counters = draft.open(sizes, [AxisType.REDUCE] * len(axes), path)
-            needs = [(node.src[0], Point(_with(point.index, axes, counters), point.gate))]
+            needs = [(node.src[0], Point(_with(point.at, axes, counters), point.gate))]
             draft.reductions.append(node)
             if product_operands(node):
                 draft.products.append(node)
@@ -71,7 +71,7 @@ class Cutter:
             source_array, index = node.src
             place = draft.index_from_data((index, point), source_array.shape[node.arg.axis])
             place = sym.SIMPLIFY.step(place)
-            source = Point(_with(point.index, [node.arg.axis], [place]), point.gate)
+            source = Point(_with(point.at, [node.arg.axis], [place]), point.gate)
             needs = [(source_array, source), (index, point)]
         elif op in ELEMENTWISE or op is Ops.COPY:
             needs = [(source, point) for source in node.src]
@@ -126,12 +126,11 @@ class Cutter:
             return False
         work = max(capacity(node.src[0].shape), volume(draft.ranges))
         shared = [rng for rng in path if rng in draft.ranges]
-        if len(shared) < len(draft.ranges) or len(path) > len(shared):
-            if volume(shared) < _FEWEST_ROWS and work > _SERIAL_WORK:
-                return False
+        if path != draft.ranges and volume(shared) < _FEWEST_ROWS and work > _SERIAL_WORK:
+            return False
         if product_operands(node) is None:
             return True
-        if any(map(_is_ragged, toposort(point.index))):
+        if any(map(_is_ragged, toposort(point.at))):
             return False
         if len(draft.writes) > 2:  # Tiles would cut its many streams into short stretches.
             return False
@@ -158,21 +157,20 @@ class Cutter:
         feeds_a_product = any(not draft.product_loops.isdisjoint(p.ranges) for p in points)
         if feeds_a_product and not self._costs.follows_a_chaining_product(node):
             return False
-        first = next(iter(points)).index
+        first = next(iter(points)).at
         for depth in range(len(draft.ranges), -1, -1):
             path = draft.ranges[:depth]
             axes = tuple(
                 axis
                 for axis, index in enumerate(first)
-                if not index.counters <= set(path)
-                or any(p.index[axis] is not index for p in points)
+                if not index.counters <= set(path) or any(p.at[axis] is not index for p in points)
             )
             row = math.prod(upper(node.shape[axis]) for axis in axes)
             if axes and volume(path) * row <= capacity(node.shape):
                 break
         else:
             return False
-        if any(p.index[axis].op not in (Ops.RANGE, Ops.CONST) for p in points for axis in axes):
+        if any(p.at[axis].op not in (Ops.RANGE, Ops.CONST) for p in points for axis in axes):
             return False  # It is not a row that is read again, and a stage would fix the layout.
         work = capacity((node if reduction is None else reduction.src[0]).shape)
         serial = volume(path) < _FEWEST_ROWS and max(work, volume(draft.ranges)) > _SERIAL_WORK
@@ -193,9 +191,9 @@ class Cutter:
         point, *others = uses[draft]
         if others or draft.root.op in OVERLAYS or len(draft.items) > _MOST_ITEMS:
             return None
-        if (reduction := self._costs.reduction.get(node)) is not None:
-            if not self._reduction_fits(reduction, draft, point):
-                return None
+        reduction = self._costs.reduction.get(node)
+        if reduction is not None and not self._reduction_fits(reduction, draft, point):
+            return None
         return (draft, point) if draft.visits_once(node, point) else None
 
     def _store(self, node: UOp, position: int, uses: Uses) -> None:
@@ -213,10 +211,10 @@ class Cutter:
             self._inline(draft, node, point)
             return
         axis = node.arg.axis
-        path = tuple(rng for rng in draft.ranges if rng is not point.index[axis])
+        path = tuple(rng for rng in draft.ranges if rng is not point.at[axis])
         loops, counters = draft.open([node.shape[axis]], [AxisType.REDUCE], path, ordered=True)
         draft.product_loops.update(counters)  # Nothing else may be staged or reduced in here.
-        along = Point(_with(point.index, [axis], counters))
+        along = Point(_with(point.at, [axis], counters))
         draft.items.append(Staged(node, along, (axis,), loops, node.arg.op))
         draft.items.append(Computed(node, along, [self._need(draft, node.src[0], along)]))
 
@@ -231,7 +229,7 @@ class Cutter:
         if node.op is Ops.SCATTER:
             self._need(draft, where, point)
             chosen = draft.index_from_data((where, point), node.shape[node.arg.axis])
-            place = Point(_with(point.index, [node.arg.axis], [chosen]))
+            place = Point(_with(point.at, [node.arg.axis], [chosen]))
         else:
             for step in reversed(graph.view_steps(where)):
                 place = source_point(step, place)[0]

@@ -85,7 +85,7 @@ class Draft:
 
     def visits_once(self, node: UOp, point: Point) -> bool:
         """Whether the kernel's own loops reach each element of `node` exactly once."""
-        axes = [(i, size) for i, size in zip(point.index, node.shape, strict=True) if size != 1]
+        axes = [(i, size) for i, size in zip(point.at, node.shape, strict=True) if size != 1]
         if point.gate is not sym.TRUE or len(axes) != len(self.ranges):
             return False
         guards = {sym.sub(i, size) for i, size in axes if isinstance(size, UOp)}

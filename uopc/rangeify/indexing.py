@@ -13,12 +13,12 @@ from uopc.ir.uop import Shape, UOp
 class Point(NamedTuple):
     """An element of an array. Where `gate` is false it may lie outside, and is not needed."""
 
-    index: tuple[UOp, ...]
+    at: tuple[UOp, ...]
     gate: UOp = sym.TRUE
 
     @property
     def ranges(self) -> frozenset[UOp]:
-        return self.gate.ranges.union(*[part.counters for part in self.index])
+        return self.gate.ranges.union(*[part.counters for part in self.at])
 
 
 SCALAR = Point(())
@@ -26,7 +26,7 @@ SCALAR = Point(())
 
 def source_point(move: UOp, point: Point) -> tuple[Point, UOp]:
     """The point of the source, and the condition under which the result comes from it."""
-    index, inside = list(point.index), sym.TRUE
+    index, inside = list(point.at), sym.TRUE
     before = move.src[0].shape
     if move.op is Ops.RESHAPE:
         index = _reshape(index, move.shape, before)
@@ -64,9 +64,9 @@ def _without_idle_conditions(point: Point) -> Point:
     """A condition on other loops protects nothing, and would tie the point to them."""
     if point.gate is sym.TRUE:
         return point
-    read = Point(point.index).ranges
+    read = Point(point.at).ranges
     kept = [c for c in sym.conjuncts(point.gate) if not c.ranges or not read.isdisjoint(c.ranges)]
-    return Point(point.index, sym.conjoin(*kept))
+    return Point(point.at, sym.conjoin(*kept))
 
 
 def _reshape(index: Sequence[UOp], shape: Shape, source: Shape) -> list[UOp]:

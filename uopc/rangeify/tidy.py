@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 
 from uopc.ir import symbolic as sym
@@ -15,7 +16,7 @@ from uopc.ir.kernel import (
     replace_ranges,
     size_of,
     with_loops,
-)  # fmt: skip
+)
 from uopc.ir.ops import AxisType, Ops, Slot
 from uopc.ir.rewrite import substitute
 from uopc.ir.uop import UOp, toposort
@@ -23,7 +24,7 @@ from uopc.rangeify.guards import masks_to_guards
 
 
 def tidy(ast: UOp) -> tuple[Kernel, list[UOp]]:
-    """The kernel, numbered so that equal ones are identical, and its arguments as `ast` had them."""
+    """The kernel, numbered so that equal ones are identical, and the arguments of `ast`."""
     while (split := _split_a_divided_range(ast)) is not None:
         ast = split
     ast = masks_to_guards(ast)
@@ -108,7 +109,7 @@ def _merge_two_ranges(ast: UOp) -> UOp | None:
             sums += [{source: 1} for source in read if source.op is Ops.RANGE]
     for block in blocks_of(ast):
         ranges = own_ranges(block)
-        for outer, inner in zip(ranges, ranges[1:], strict=False):
+        for outer, inner in itertools.pairwise(ranges):
             if outer.arg.type is inner.arg.type and all(
                 weights.get(outer, 0) == weights.get(inner, 0) * size_of(inner) for weights in sums
             ):
