@@ -171,6 +171,37 @@ def test_tensors_inside_other_objects_are_not_stale(decorate):
     yield from [boxed(ramp(3) + i).value for i in range(4)]
 
 
+@unchanged_by_jit()
+def test_a_change_to_a_container_reaches_the_caller(decorate):
+    @decorate
+    def advance(state, history):
+        state["h"] = state["h"] * 2
+        history.append(history[-1] + 1)
+
+    state = {"h": ramp(3)}
+    for _ in range(3):
+        advance(state, history=(history := [ramp(2)]))
+        yield from (state["h"], *history)
+
+
+@dataclasses.dataclass
+class Model:
+    size: int
+
+    def __post_init__(self):
+        self.weight = Tensor.rand(self.size)
+
+    @jit
+    def __call__(self, x):
+        return x * self.weight
+
+
+@unchanged_by_jit(traces=1)
+def test_a_dataclass_with_tensors_outside_its_fields(decorate):
+    apply, models = decorate(lambda model, x: model(x)), [Model(3), Model(3)]
+    yield from [apply(model, ramp(3)) for model in models * 2]
+
+
 @unchanged_by_jit(traces=1)
 def test_a_result_is_the_next_argument(decorate):
     advance, x = decorate(lambda x: x.flip(0) + floats([1, 0, 0])), ramp(3)
@@ -645,6 +676,17 @@ def test_a_parameter_made_on_the_first_call_gets_its_gradient(decorate):
     for i in range(3):
         forward(ramp(3) + i).sum().backward()
         yield made[0].grad
+
+
+@unchanged_by_jit(traces=2)
+def test_a_parameter_that_is_a_view(decorate):
+    weight = ramp(4).reshape(2, 2)
+    sgd = nn.optim.SGD([weight], lr=0.1)
+    forward, update = decorate(lambda x: (x @ weight).square().sum()), decorate(sgd.step)
+    for _ in range(3):
+        sgd.zero_grad()
+        forward(ramp(2)).backward()
+        yield from (weight.grad, update(), weight)
 
 
 @unchanged_by_jit(traces=3)

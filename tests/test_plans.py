@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -235,6 +237,11 @@ def test_a_buffer_has_the_fields_of_an_interned_uop():
     interned = UOp(quick.op, quick.dtype, (), quick.arg, quick.shape)
     for name in set(UOp.__slots__) - {"__weakref__"}:
         assert getattr(quick, name, "unset") == getattr(interned, name, "unset"), name
+
+
+def test_building_a_graph_does_not_load_the_compiler():
+    script = "import sys, uopc; uopc.Tensor([1.0]).exp(); print('llvmlite' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 
 
 def test_a_chain_of_temporaries_needs_room_for_two():

@@ -140,7 +140,7 @@ class Core:
     def _attach(self, parent: Self, view: UOp) -> None:
         """Makes this `view` of `parent`, whose record it reaches in one step."""
         if parent._parent is not None and parent._view is not None and not parent._cut:
-            parent, view = parent._parent, graph.apply_view(view, parent._view)
+            view, parent = graph.apply_view(view, parent._view), parent._parent
         self._parent, self._view, self._storage = parent, view, parent._storage
 
     @property

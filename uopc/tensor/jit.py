@@ -127,10 +127,11 @@ class jit(Generic[P, R]):
 
     It traces once for each structure, shape and type of its tensor arguments, value of its other
     arguments, and setting. Python side effects, and the names that it closes over, are seen only
-    then. The contents of the tensors that it closes over are always current.
+    then. The contents of the tensors that it closes over are always current. `prune` changes
+    nothing: work whose result is not used never runs.
     """
 
-    def __init__(self, function: Callable[P, R]) -> None:
+    def __init__(self, function: Callable[P, R], prune: bool = False) -> None:
         if not callable(function):
             raise TypeError(f"jit: expected a function, got {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
@@ -141,6 +142,8 @@ class jit(Generic[P, R]):
         """Each instance has plans of its own, which go when it does."""
         if instance is None or not hasattr(self._function, "__get__"):
             return self
+        if mode.trace is not None:
+            return self._function.__get__(instance, owner)
         if not isinstance(attributes := getattr(instance, "__dict__", None), dict):
             return types.MethodType(self, instance)
         plans = attributes.get("_jit_plans")
@@ -191,20 +194,27 @@ class jit(Generic[P, R]):
     ) -> tuple[Replayable, list[Tensor]]:
         plan, was_settled, mode.trace = None, variants.is_settled, trace
         try:
-            args = [trace.argument(value) for value in args]
-            kwargs = {name: trace.argument(value) for name, value in kwargs.items()}
-            result = self._function(*args, **kwargs)
-            plan = Replayable(trace, result)
-            # A replay cannot renew the tensors inside an object that it knows nothing about.
-            was_settled &= all(isinstance(leaf, _HIDES_NO_TENSOR) for leaf in leaves_of(result))
-            del args, kwargs, result
+            plan, is_plain = self._record(trace, args, kwargs)
         finally:
             mode.trace = None
             survivors = trace.release(collect=plan is not None and not variants.last_left)
         for tensor in survivors:  # Before the call overwrites what they read.
             run_with_next_realize(tensor._storage)
-        variants.offer(plan, trace.originals, survivors, was_settled)
+        variants.offer(plan, trace.originals, survivors, was_settled and is_plain)
         return plan, trace.originals
+
+    def _record(self, trace: Trace, args: Any, kwargs: Any) -> tuple[Replayable, bool]:
+        """Also says whether the result is free of objects whose tensors no replay could renew."""
+        originals = [*args, *kwargs.values()]
+        given = [trace.argument(value) for value in originals]
+        copies = [new for new, old in zip(given, originals, strict=True) if new is not old]
+        members = leaves_of(copies)
+        named = dict(zip(kwargs, given[len(args) :], strict=True))
+        result = cast(Any, self._function)(*given[: len(args)], **named)
+        # A change to the copy of a container has to be made to the caller's own.
+        must_run = [*map(id, members)] != [*map(id, leaves_of(copies))]
+        is_plain = all(isinstance(leaf, _HIDES_NO_TENSOR) for leaf in leaves_of(result))
+        return Replayable(trace, result, must_run), is_plain
 
 
 class _InstancePlans:

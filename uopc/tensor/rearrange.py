@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from uopc.errors import ArgumentError, ShapeError
-from uopc.ir.symbolic import as_dim, product
+from uopc.ir.symbolic import as_dim, floordiv, product
 from uopc.ir.uop import Dim, Shape, upper
 
 _GROUP = re.compile(r"\(([^()]*)\)|([^\s()]+)")
@@ -56,7 +56,8 @@ def plan(formula: str, shape: Shape, given: Mapping[str, Dim]) -> Rearrangement:
         if len(unknown) > 1:
             raise ArgumentError(f"rearrange: give the sizes of all but one of {', '.join(unknown)}")
         known = product(sizes.get(name, 1) for name in group)
-        sizes.update({name: as_dim(size // known) if upper(known) else 0 for name in unknown})
+        for name in unknown:
+            sizes[name] = as_dim(floordiv(size, known)) if upper(known) else 0
         if product(sizes[name] for name in group) != size:
             raise ShapeError(
                 f"rearrange: cannot read the size {size} in {shape} as ({' '.join(group)}) "

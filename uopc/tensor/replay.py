@@ -9,9 +9,10 @@ from typing import Any
 from uopc.engine.realize import realize
 from uopc.engine.state import Storage, buffer, make_writable
 from uopc.engine.template import Template
+from uopc.ir import graph
 from uopc.ir.uop import UOp
 from uopc.tensor import layout
-from uopc.tensor.autograd import Node, ancestry, live_leaves
+from uopc.tensor.autograd import ancestry, live_leaves
 from uopc.tensor.backward import CUT_OFF
 from uopc.tensor.summary import Read, Summary
 from uopc.tensor.tensor import Tensor
@@ -59,46 +60,59 @@ class _Results:
 
 
 class Replayable:
-    def __init__(self, trace: Trace, result: Any) -> None:
-        grads = _gradients_to_set(trace)
-        results = _Results(trace, (result, grads))
-        self._result, self._grads = results.tree
+    """Everything that a traced call did, in terms of its numbered inputs."""
+
+    def __init__(self, trace: Trace, result: Any, must_run: bool) -> None:
+        self._must_run = must_run
         self._sources, self._grad_was_none = trace.sources, trace.grad_was_none
         self._repeats, self._distinct = trace.repeats, len(trace.originals) - len(trace.repeats)
-        self._held, self._targets, self._found = trace.held, trace.targets, trace.grads_found
-        self._new: list[tuple[UOp, Summary | None, bool | None]] = []
-        for tensor in results.new:
-            value, node = tensor._read()
-            self._new.append((value, self._summary(value, node), tensor._requires_grad))
-        self._views = [
-            (results.place_of(view._parent), view._view, view._cut, view._requires_grad)
-            for view in results.views
-        ]
-        self._marks = {
-            number: stand_in._requires_grad
-            for number, stand_in in enumerate(trace.stand_ins)
-            if stand_in._requires_grad is not trace.originals[number]._requires_grad
-        }
-        self._written: dict[int, tuple[UOp, Summary | None]] = {}
-        for number, (_, leaf) in self._held.items():
-            if (stand_in := trace.stand_ins[number])._storage.is_pending:
-                value, node = stand_in._read()
-                self._written[number] = value, None if node is leaf else self._summary(value, node)
-        summaries = [new[1] for new in self._new] + [old[1] for old in self._written.values()]
+        self._held, self._recorded = trace.held, trace.recorded
+        self._targets, self._found = trace.targets, trace.grads_found
+        grads = _gradients_to_set(trace)
+        self._note_results(trace, result, grads)
+        self._note_changes(trace)
+        summaries = [*[summary for _, summary, _ in self._new], *self._new_records.values()]
         self._differentiable = any(summary and summary.is_differentiable for summary in summaries)
         skipped = {number for number, grad in grads.items() if grad is CUT_OFF}
+        # The inputs for which it matters whether they are related to others.
         self._delicate = {*self._written, *self._targets, *grads, *self._found} - skipped
         self._has_effects = bool(self._written or self._views or self._found or grads)
         self._template: Template | None = None
         self._used: dict[int, UOp] = {}  # The placeholders that kernels read or write.
 
-    def _summary(self, value: UOp, node: Node | None) -> Summary | None:
-        return None if node is None else Summary(self._held, value, node)
+    def _note_results(self, trace: Trace, result: Any, grads: dict[int, Any]) -> None:
+        results = _Results(trace, (result, grads))
+        self._result, self._grads = results.tree
+        self._new: list[tuple[UOp, Summary | None, bool | None]] = []
+        for tensor in results.new:
+            value, node = tensor._read()
+            summary = None if node is None else Summary(self._recorded, value, node)
+            self._new.append((value, summary, tensor._requires_grad))
+        self._views = [
+            (results.place_of(view._parent), view._view, view._cut, view._requires_grad)
+            for view in results.views
+        ]
+
+    def _note_changes(self, trace: Trace) -> None:
+        self._marks = {
+            number: stand_in._requires_grad
+            for number, stand_in in enumerate(trace.stand_ins)
+            if stand_in._requires_grad is not trace.originals[number]._requires_grad
+        }
+        self._written: dict[int, UOp] = {}
+        self._new_records: dict[int, Summary] = {}
+        for number, (_, leaf) in self._recorded.items():
+            if (stand_in := trace.stand_ins[number])._storage.is_pending:
+                value, node = stand_in._read()
+                if number in self._held:
+                    self._written[number] = value
+                if node is not None and node is not leaf:
+                    self._new_records[number] = Summary(self._recorded, value, node)
 
     def _compile(self) -> Template:
-        writes = {self._held[number][0]: value for number, (value, _) in self._written.items()}
+        writes = {self._held[number]: value for number, value in self._written.items()}
         template = Template([value for value, _, _ in self._new], writes)
-        self._used = {n: held for n, (held, _) in self._held.items() if held in template.used}
+        self._used = {n: held for n, held in self._held.items() if held in template.used}
         self._template = template
         return template
 
@@ -124,8 +138,8 @@ class Replayable:
 
     def suits(self, inputs: Sequence[Tensor]) -> bool:
         """Whether the inputs are unrelated where it matters, as their stand-ins were."""
-        if not self._delicate:
-            return True
+        if self._must_run or not self._delicate:
+            return not self._must_run
         storages = [inputs[number]._storage for number in self._held]
         if len(set(storages)) < len(storages):
             sharers = Counter(storages)
@@ -136,7 +150,7 @@ class Replayable:
                 return False
         if not self._targets:
             return True
-        nodes = [inputs[number]._recorder._node for number in self._held]
+        nodes = [inputs[number]._recorder._node for number in self._recorded]
         earlier = ancestry(p for node in nodes if node and node.rule for p in node.parents)
         return {inputs[number]._recorder._node for number in self._targets}.isdisjoint(earlier)
 
@@ -146,7 +160,7 @@ class Replayable:
         for number, wanted in self._marks.items():
             inputs[number].requires_grad = wanted
         realize([inputs[number]._storage for number in self._used])
-        before = [inputs[number]._read() for number in self._held] if self._differentiable else ()
+        before = [inputs[n]._read() for n in self._recorded] if self._differentiable else ()
         addresses, copies = self._locate(inputs)
         for number, memory in enumerate(template.run(addresses, variables)):
             like, summary, wanted = self._new[number]
@@ -186,14 +200,13 @@ class Replayable:
         self, inputs: Sequence[Tensor], copies: dict[int, Storage], before: Sequence[Read],
         variables: Variables,
     ) -> None:  # fmt: skip
-        for number, (_, summary) in self._written.items():
-            tensor = inputs[number]
-            if number in copies:
-                tensor.detach()._write(Tensor._wrap(copies[number].read()))
-            if summary is not None:
-                value = tensor._storage.value
-                tensor._record(summary.node_after_call(inputs, before, value, variables))
-            tensor._recorder._drop_record()
+        for number in copies.keys() & self._written:
+            inputs[number].detach()._write(Tensor._wrap(copies[number].read()))
+        for number, summary in self._new_records.items():
+            shaped = graph.empty(inputs[number].shape, inputs[number].dtype)
+            inputs[number]._record(summary.node_after_call(inputs, before, shaped, variables))
+        for number in (*self._written, *self._new_records):
+            inputs[number]._recorder._drop_record()
 
     def _add_views(self, tensors: list[Tensor], variables: Variables) -> None:
         for parent, view, cut, wanted in self._views:

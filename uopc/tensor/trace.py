@@ -64,8 +64,8 @@ class Trace:
         self.sources: list[Source] = []
         self.originals: list[Tensor] = []
         self.stand_ins: list[Tensor] = []
-        # The placeholder and the leaf of each input but captured views, which read their bases.
-        self.held: dict[int, tuple[UOp, Node | None]] = {}
+        self.held: dict[int, UOp] = {}  # Placeholders. A captured view reads that of its base.
+        self.recorded: dict[int, tuple[UOp, Node | None]] = {}  # What each record starts from.
         self.repeats: dict[int, int] = {}  # Inputs that are the same tensor as an earlier one.
         self.made: list[weakref.ref[Tensor]] = []
         self.grad_was_none: dict[int, bool] = {}  # For each input whose old `.grad` matters.
@@ -94,6 +94,9 @@ class Trace:
             else:
                 stand_in = self.capture(real._parent)._new_view(real._view, real._cut)
                 self._add(real, stand_in, real._node)
+                if real._cut:  # It has no elements of its own, but it has a record.
+                    unused = buffer(None, real.shape, real.dtype)
+                    self.recorded[len(self.originals) - 1] = unused, stand_in._node
             self._captured[id(real)] = stand_in
             self.sources.append(Source(weakref.ref(real), 0, signature(real)))
         return self._captured[id(real)]
@@ -107,7 +110,8 @@ class Trace:
         else:
             placeholder = buffer(None, shape, real.dtype)
             self._add(real, real._wrap(placeholder, resident=True), real._recorder._node)
-            self.held[number] = placeholder, self.stand_ins[number]._node
+            self.held[number] = placeholder
+            self.recorded[number] = placeholder, self.stand_ins[number]._node
         return self.stand_ins[number]
 
     def _add(self, real: Tensor, stand_in: Tensor, history: Node | None) -> None:
@@ -151,7 +155,7 @@ class Trace:
         if not (survivors := [tensor for ref in self.made if (tensor := ref()) is not None]):
             return []
         actual = dict(self.variables)
-        for number, (placeholder, _) in self.held.items():
+        for number, placeholder in self.held.items():
             actual[placeholder] = self.originals[number]._read()[0]
         bases = [tensor for tensor in survivors if tensor._parent is None]
         values = substitute([base._storage.value for base in bases], actual)

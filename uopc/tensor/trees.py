@@ -9,10 +9,11 @@ from typing import Any
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """The fields of a dataclass's instance, or None for anything else."""
+    """The attributes of a dataclass's instance, or None for anything else."""
     if not hasattr(type(value), "__dataclass_fields__"):
         return None
     names = [field.name for field in dataclasses.fields(value)]
+    names += getattr(value, "__dict__", ())
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from uopc.dtype import DType, dtypes, promote, storage_type
 from uopc.errors import ArgumentError, GradientError, ShapeError
 from uopc.tensor import Tensor, no_grad
-from uopc.tensor.arguments import fixed
+from uopc.tensor.arguments import device_of, fixed
 
 __all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Muon", "Optimizer", "OptimizerGroup"]
 
@@ -48,10 +48,18 @@ class Optimizer:
     """Updates `params` from their gradients.
 
     Tensors that are not floats, refuse gradients or have `is_param` false are left alone, and so
-    is a parameter in a step in which it has no gradient.
+    is a parameter in a step in which it has no gradient. `fused` changes nothing: the compiler
+    decides what to fuse.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float | Tensor) -> None:
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Tensor,
+        device: str | None = None,
+        fused: bool = False,
+    ) -> None:
+        device_of(device)
         name = type(self).__name__
         if isinstance(params, Tensor):
             raise TypeError(f"{name}: expected a list of tensors, got one tensor")
@@ -156,11 +164,13 @@ class LARS(Optimizer):
         classic: bool = True,
         pre_wd: bool = True,
         tcoef: float = 0.001,
+        device: str | None = None,
+        fused: bool = False,
     ) -> None:
         _require(type(self).__name__, momentum=momentum, weight_decay=weight_decay, tcoef=tcoef)
         if ns_steps and not ns_coefficients:
             raise ArgumentError(f"{type(self).__name__}: ns_steps needs ns_coefficients")
-        super().__init__(params, lr)
+        super().__init__(params, lr, device)
         self.momentum, self.wd, self.tcoef = momentum, weight_decay, tcoef
         self.ns_steps, self.ns_coefficients = ns_steps, ns_coefficients
         self.nesterov, self.classic, self.pre_wd = nesterov, classic, pre_wd
@@ -207,10 +217,13 @@ class SGD(LARS):
         weight_decay: float = 0.0,
         nesterov: bool = False,
         classic: bool = False,
+        device: str | None = None,
+        fused: bool = False,
     ) -> None:
         super().__init__(
-            params, lr, momentum, weight_decay, nesterov=nesterov, classic=classic, tcoef=0.0
-        )
+            params, lr, momentum, weight_decay, nesterov=nesterov, classic=classic, tcoef=0.0,
+            device=device,
+        )  # fmt: skip
 
 
 class Muon(LARS):
@@ -225,10 +238,12 @@ class Muon(LARS):
         ns_steps: int = 5,
         ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
         nesterov: bool = True,
+        device: str | None = None,
+        fused: bool = False,
     ) -> None:
         super().__init__(
             params, lr, momentum, weight_decay, ns_steps, ns_coefficients, nesterov,
-            classic=False, pre_wd=False, tcoef=0.0,
+            classic=False, pre_wd=False, tcoef=0.0, device=device,
         )  # fmt: skip
 
 
@@ -244,10 +259,12 @@ class LAMB(Optimizer):
         eps: float = 1e-6,
         weight_decay: float = 0.0,
         adam: bool = False,
+        device: str | None = None,
+        fused: bool = False,
     ) -> None:
         _require(type(self).__name__, 1, b1=b1, b2=b2)
         _require(type(self).__name__, eps=eps, weight_decay=weight_decay)
-        super().__init__(params, lr)
+        super().__init__(params, lr, device)
         self.b1, self.b2, self.eps, self.wd, self.adam = b1, b2, eps, weight_decay, adam
         self.m, self.v = _zeros_for(self.params), _zeros_for(self.params)
         # 1 - b ** steps for each parameter: the same running mean as m or v, but of ones.
@@ -294,8 +311,10 @@ class AdamW(LAMB):
         b2: float = 0.999,
         eps: float = 1e-8,
         weight_decay: float = 0.01,
+        device: str | None = None,
+        fused: bool = False,
     ) -> None:
-        super().__init__(params, lr, b1, b2, eps, weight_decay, adam=True)
+        super().__init__(params, lr, b1, b2, eps, weight_decay, adam=True, device=device)
 
 
 class Adam(LAMB):
@@ -308,5 +327,7 @@ class Adam(LAMB):
         b1: float = 0.9,
         b2: float = 0.999,
         eps: float = 1e-8,
+        device: str | None = None,
+        fused: bool = False,
     ) -> None:
-        super().__init__(params, lr, b1, b2, eps, adam=True)
+        super().__init__(params, lr, b1, b2, eps, adam=True, device=device)
