@@ -4,6 +4,8 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 DOCS = Path(__file__).parent.parent / "docs"
 
 
@@ -21,3 +23,10 @@ def test_the_examples_in_the_guide_print_what_they_say(tmp_path, monkeypatch, ca
     script.write_text(code, "utf-8")
     runpy.run_path(str(script))
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+
+
+@pytest.mark.parametrize("page", [DOCS.parent / "README.md", DOCS / "scheduling.md"])
+def test_other_examples_run(page):
+    (code,) = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
+    assert "assert" in code
+    exec(code, {})

@@ -179,13 +179,7 @@ def test_the_gradient_of_a_symbolic_slice():
 def test_operations_without_symbolic_sizes_say_so():
     n = Variable("n", 1, 4).bind(2)
     x = Tensor.ones(n)
-    for attempt in (
-        x.sort,
-        lambda: x.pad((1, 1)),
-        lambda: x.split(1),
-        lambda: x[[0]],
-        lambda: len(x),
-    ):
+    for attempt in (x.sort, lambda: x.split(1), lambda: len(x)):
         with pytest.raises(ShapeError, match="Variable"):
             attempt()
     with pytest.raises(IndexError, match="may be out of range"):

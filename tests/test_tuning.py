@@ -87,10 +87,12 @@ class PretendClock:
     """Schedules with more steps are faster, but the longest are wrong."""
 
     def __init__(self, repeats):
-        self.repeats = repeats
+        self.repeats, self.most = repeats, None
 
     def measure(self, scheduler, give_up_after=math.inf):
-        return Measurement(1 / (1 + len(scheduler.applied_opts)), len(scheduler.applied_opts) <= 5)
+        steps = len(scheduler.applied_opts)
+        self.most = self.most or steps + 1
+        return Measurement(1e-6 / (1 + steps), steps <= self.most)
 
     def compare(self, first, second):
         return self.measure(first).seconds / self.measure(second).seconds if self.repeats else 1
@@ -99,7 +101,7 @@ class PretendClock:
 def test_search_takes_only_a_right_winner_whose_gain_repeats():
     (kernel,) = product()[0].kernels()
     found = beam_search(kernel, Target.cpu(), PretendClock(repeats=True), 2, math.inf)
-    assert len(found.trials[0].scheduler.applied_opts) < len(found.best.applied_opts) == 5
+    assert len(found.best.applied_opts) == len(found.trials[0].scheduler.applied_opts) + 1
     assert not all(trial.correct for trial in found.trials)
     found = beam_search(kernel, Target.cpu(), PretendClock(repeats=False), 2, math.inf)
     assert found.best is found.trials[0].scheduler

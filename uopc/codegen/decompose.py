@@ -5,7 +5,15 @@ from __future__ import annotations
 from uopc.codegen.elementary import EXPAND_ELEMENTARY
 from uopc.dtype import INDEX, dtypes
 from uopc.ir import symbolic as sym
-from uopc.ir.kernel import Kernel, make_range, own_ranges, replace_ranges, size_of, store
+from uopc.ir.kernel import (
+    Kernel,
+    factors_of,
+    make_range,
+    own_ranges,
+    replace_ranges,
+    size_of,
+    store,
+)
 from uopc.ir.ops import ELEMENTWISE, Combine, Ops
 from uopc.ir.rewrite import Pattern, Rules, any_, rewrite
 from uopc.ir.uop import UOp
@@ -17,7 +25,6 @@ FRESH = "fresh"  # Marks a load of what the kernel itself writes, which must sta
 _HALVES = (dtypes.float16, dtypes.bfloat16)
 _ARITHMETIC = ELEMENTWISE - {Ops.CAST, Ops.BITCAST, Ops.WHERE}
 _ON_BOOLS = {Ops.ADD: Ops.OR, Ops.MAX: Ops.OR, Ops.MUL: Ops.AND, Ops.MIN: Ops.AND, Ops.SUB: Ops.XOR}
-_LONGEST_SUM, _SUM_CHUNK = 4096, 1024
 
 
 def decompose(kernel: Kernel) -> Kernel:
@@ -29,15 +36,21 @@ def is_float_sum(block: UOp) -> bool:
     return block.op is Ops.FOLD and block.arg.op is Ops.ADD and block.dtype.is_float
 
 
+def longest_run(block: UOp) -> int:
+    """The most terms that a sum adds without a subtotal. A product has no registers to spare."""
+    return 512 if factors_of(block) is None else 4096
+
+
 def _chunk_long_sums(kernel: Kernel) -> Kernel:
     """Each level of loops gets a subtotal, so rounding errors do not grow with the length."""
     ast, order = kernel.ast, list(kernel.order)
     for rng in [r for block in kernel.blocks if is_float_sum(block) for r in own_ranges(block)]:
-        if (size := size_of(rng)) > _LONGEST_SUM:
-            outer = make_range(rng.arg._replace(size=-(-size // _SUM_CHUNK)))
+        if (size := size_of(rng)) > (longest := longest_run(kernel.owners[rng])):
+            chunk = longest // 2
+            outer = make_range(rng.arg._replace(size=-(-size // chunk)))
             fresh_id = 1 + max(other.arg.id for other in order)
-            inner = make_range(rng.arg._replace(id=fresh_id, size=_SUM_CHUNK))
-            value = sym.add(sym.mul(outer, _SUM_CHUNK), inner)
+            inner = make_range(rng.arg._replace(id=fresh_id, size=chunk))
+            value = sym.add(sym.mul(outer, chunk), inner)
             ast = replace_ranges(ast, {rng: value}, {rng: (outer, inner)}, sym.sub(value, size))
             order[order.index(rng) : order.index(rng) + 1] = outer, inner
     return Kernel(ast, tuple(order), kernel.info)

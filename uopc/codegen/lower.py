@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from uopc.codegen.decompose import decompose, is_float_sum
+from uopc.codegen.decompose import decompose, is_float_sum, longest_run
 from uopc.codegen.expressions import LINE
 from uopc.codegen.loops import Carried, Loops
 from uopc.codegen.program import I64, Loop, Low, Program, Region, Value
@@ -30,7 +30,6 @@ from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
 from uopc.ir.verify import verify_kernel
 
-_SUBTOTAL_FROM = 4096
 _NARROW = (dtypes.int8, dtypes.uint8, dtypes.int16)
 
 
@@ -203,7 +202,7 @@ class Lowering(Loops):
                     totals[i] = emit.alu(Ops.WHERE, mask, total, totals[i])
                 return totals
 
-            subtotals = is_float_sum(block) and volume(loops) > _SUBTOTAL_FROM
+            subtotals = is_float_sum(block) and volume(loops) > longest_run(block)
             totals = self.nest(loops, guards, outside, [start] * len(slots), body, subtotals)
             results = []
             for number, output in enumerate(outputs):

@@ -301,11 +301,13 @@ def _share_out(
     def cycles(share: Share) -> float:
         panels, tasks = ceil_div(columns, share.panel), batches * share.groups * share.parts
         total = tile.cycles + packing * (share.parts - 1) + tasks * _TASK_CYCLES / 20
-        total += row_elements * (_STREAMED * panels + _PACK_TRANSPOSED * share.groups * pack_rows)
+        total += row_elements * (
+            _STREAMED * panels + 2 * _PACK_TRANSPOSED * share.groups * pack_rows
+        )
         longest = total / batches * ceil_div(row_tiles, share.parts) / row_tiles
         longest *= min(share.panel * ceil_div(panels, share.groups) / columns, 1)
         # Threads never start together or run equally fast, so one waits for part of a task.
-        waiting = longest * (0.6 if tasks % threads else 0.12)
+        waiting = longest * (0.6 if tasks % threads else 0.08)
         return max(total / threads, longest * max(tasks // threads, 1)) + waiting
 
     counts = [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128) if n <= 8 * threads]
@@ -328,12 +330,18 @@ def pack(sketch: Sketch, side: Side, sums: Sequence[int], level: int) -> None:
         strides = {rng: stride(load.src[1], rng) for rng in sketch.loops_of(stage)}
         for rng, amount in _run_to_transpose(strides):
             sketch.split(OptOps.UPCAST, rng.arg.id, min(amount, size_of(lane) - 1))
+    elif len(loops := sketch.loops_of(stage)) > 1 and size_of(loops[-1]) > _STREAMS // 2:
+        # One row goes to many panels, which may share a cache set. Fill whole lines of each.
+        down = max(loops[:-1], key=lambda rng: -(stride(stage.src[2], rng) or 0))
+        _, few = sketch.tile(down.arg.id, _STREAMS)
+        sketch.reorder([*ids(loops[loops.index(down) + 1 :]), few])
 
 
 def _run_to_transpose(strides: Mapping[UOp, int | None]) -> list[tuple[UOp, int]]:
     """What to unroll so that each lane reads whole pieces: short loops, then some of a long one."""
     by_stride = {step: rng for rng, step in strides.items()}
-    run, length = [], 1
+    run: list[tuple[UOp, int]] = []
+    length = 1
     while length <= _LONGEST_RUN and (rng := by_stride.get(length)) is not None:
         if size_of(rng) >= 8 or size_of(rng) % _PIECE == 0:
             return [*run, (rng, _PIECE)]

@@ -122,7 +122,7 @@ class Builder:
         if not self._draft.products:
             ranges = memory_order(ranges, values)
             picked = [self._value(need).ranges for need, _ in self._draft.gathered.values()]
-            ranges.sort(key=lambda rng: not any(rng in index for index in picked))
+            ranges.sort(key=lambda rng: not all(rng in index for index in picked))
         for item in self._draft.items:
             operands = product_operands(item.node) if isinstance(item, Computed) else None
             for windowed in [operand for operand in operands or () if operand.windowed]:

@@ -109,7 +109,7 @@ def is_free(node: UOp) -> bool:
     )
 
 
-def _work_of(node: UOp) -> float:
+def work_of(node: UOp) -> float:
     if node.op is Ops.CAST and node.dtype.is_int and node.src[0].dtype.is_int:
         return 0.0  # A load widens integers as it goes.
     return _WORK.get(node.op, float(node.op in ELEMENTWISE))
@@ -159,7 +159,7 @@ class Costs:
         """Per element."""
         if (cone := self._cones[node]) is None:
             return 2.0 * _LARGEST_CONE
-        return sum(_work_of(part) for part in cone if part is node or not self._is_boundary(part))
+        return sum(work_of(part) for part in cone if part is node or not self._is_boundary(part))
 
     def reads(self, node: UOp) -> float:
         """The traffic of computing all of it once."""

@@ -10,16 +10,23 @@ from uopc.ir import symbolic as sym
 from uopc.ir.kernel import volume
 from uopc.ir.ops import ELEMENTWISE, MOVEMENT, OVERLAYS, AxisType, Ops
 from uopc.ir.uop import UOp, capacity, toposort, upper
-from uopc.rangeify.costs import PER_KERNEL, Costs, chains, is_free, product_operands, traffic
+from uopc.rangeify.costs import (
+    PER_KERNEL,
+    Costs,
+    chains,
+    is_free,
+    product_operands,
+    traffic,
+    work_of,
+)
 from uopc.rangeify.draft import Computed, Draft, Need, Staged
 from uopc.rangeify.indexing import SCALAR, Point, source_point
 
-_MOST_ITEMS = 400  # In a kernel. Compile time grows faster than its size.
 _MOST_POINTS = 16  # At which one kernel computes one value.
-_MOST_BLOCKS = 12
+_MOST_BLOCKS, _MOST_PRODUCTS = 8, 3
 _LARGEST_STAGE_BYTES = 1 << 18
 _SERIAL_WORK = 1 << 15  # Elements that are not worth sharing among threads.
-_FEWEST_ROWS = 4
+_FEWEST_ROWS, _LONGEST_EPILOGUE = 4, 32
 _WEIGHTLESS = frozenset({Ops.CONST, Ops.VAR, Ops.IOTA, Ops.EMPTY, Ops.CHECK, Ops.COPY})
 
 Uses = dict[Draft, dict[Point, None]]
@@ -52,6 +59,7 @@ class Cutter:
 
     def _inline(self, draft: Draft, node: UOp, point: Point) -> None:
         op, detail = node.op, None
+        draft.work += 1 + work_of(node)
         needs: list[Need] = []
         if op in MOVEMENT:
             source, detail = source_point(node, point)
@@ -81,41 +89,38 @@ class Cutter:
 
     def _fuse(self, node: UOp, uses: Uses) -> bool:
         """Inlines or stages `node` in its readers, unless storing it is better."""
-        if self._should_inline(node, uses):
-            for draft, points in uses.items():
-                for point in points:
-                    self._inline(draft, node, point)
+        extra = self._cost_of_inlining(node, uses)
+        if extra > 0 and len(uses) == 1 and self._stage(node, *next(iter(uses.items()))):
             return True
-        return len(uses) == 1 and self._stage(node, *next(iter(uses.items())))
+        passes = len(uses) + (self._host(node, uses) is None)
+        if extra > passes * traffic(node) + PER_KERNEL:
+            return False
+        for draft, points in uses.items():
+            for point in points:
+                self._inline(draft, node, point)
+        return True
 
-    def _should_inline(self, node: UOp, uses: Uses) -> bool:
+    def _cost_of_inlining(self, node: UOp, uses: Uses) -> float:
+        """What computing `node` at each use costs beyond computing it once and keeping it."""
         is_plain_move = node.op in MOVEMENT and node.op not in (Ops.PAD, Ops.UNWINDOW)
         if is_plain_move or node.op in _WEIGHTLESS or is_free(node):
-            return True
-        if any(len(d.items) > _MOST_ITEMS or len(p) > _MOST_POINTS for d, p in uses.items()):
-            return False
+            return 0
+        if any(draft.is_full or len(points) > _MOST_POINTS for draft, points in uses.items()):
+            return math.inf
         size = capacity(node.shape)
         places = [(draft, point) for draft, points in uses.items() for point in points]
         evaluations = sum(volume(draft.path_to(point)) for draft, point in places)
         once = len(places) == 1 and evaluations <= size
         if (reduction := self._costs.reduction.get(node)) is not None:
             # Where something must be stored, let it be as late as it can be.
-            return once and (node is not reduction or self._reduction_fits(node, *places[0]))
+            fits = once and (node is not reduction or self._reduction_fits(node, *places[0]))
+            return 0 if fits else math.inf
         if once:
-            return True
+            return 0
         work, reads = self._costs.work(node), self._costs.reads(node)
         if not reads and work < 4:  # From indices alone: cheaper than a load, in any layout.
-            return True
-        inlined = evaluations * work + len(uses) * reads
-        if len(uses) == 1:
-            kept = size * (work + 2) + reads + (0 if len(places) > 1 else 2 * traffic(node))
-        elif self._host(node, uses) is not None:
-            kept = size * work + reads + len(uses) * traffic(node)
-        else:
-            kept = size * work + reads + (1 + len(uses)) * traffic(node)
-        return inlined <= kept + PER_KERNEL * (len(uses) > 1 or len(places) == 1) or (
-            len(uses) == 1 and work <= 4 and inlined <= kept + 2 * traffic(node)
-        )
+            return 0
+        return (evaluations - size) * work + (len(uses) - 1) * reads - 2 * size
 
     def _reduction_fits(self, node: UOp, draft: Draft, point: Point) -> bool:
         """Whether a reduction can join a kernel and leave it easy to schedule."""
@@ -130,8 +135,10 @@ class Cutter:
             return False
         if product_operands(node) is None:
             return True
-        if any(map(_is_ragged, toposort(point.at))):
+        if len(draft.products) >= _MOST_PRODUCTS or any(map(_is_ragged, toposort(point.at))):
             return False
+        if sum(item.node.op in ELEMENTWISE for item in draft.items) > _LONGEST_EPILOGUE:
+            return False  # It would be compiled for every row of the tile, and for every tail.
         if len(draft.writes) > 2:  # Tiles would cut its many streams into short stretches.
             return False
         is_leaf_loop = not any(
@@ -145,7 +152,7 @@ class Cutter:
 
     def _stage(self, node: UOp, draft: Draft, points: Collection[Point]) -> bool:
         """Computes `node` a row at a time, inside the outer loops that all of its uses share."""
-        if len(draft.items) > _MOST_ITEMS or len(draft.reductions) >= _MOST_BLOCKS:
+        if draft.is_full or len(draft.reductions) >= _MOST_BLOCKS:
             return False
         if any(point.gate is not sym.TRUE for point in points):
             return False
@@ -157,6 +164,10 @@ class Cutter:
         feeds_a_product = any(not draft.product_loops.isdisjoint(p.ranges) for p in points)
         if feeds_a_product and not self._costs.follows_a_chaining_product(node):
             return False
+        if len(draft.products) >= _MOST_PRODUCTS:
+            return False
+        if sum(volume(draft.path_to(point)) for point in points) <= capacity(node.shape):
+            return False  # Nothing would be read twice.
         first = next(iter(points)).at
         for depth in range(len(draft.ranges), -1, -1):
             path = draft.ranges[:depth]
@@ -189,7 +200,7 @@ class Cutter:
             return None
         draft = min(uses, key=lambda reader: reader.position)
         point, *others = uses[draft]
-        if others or draft.root.op in OVERLAYS or len(draft.items) > _MOST_ITEMS:
+        if others or draft.root.op in OVERLAYS or draft.is_full:
             return None
         reduction = self._costs.reduction.get(node)
         if reduction is not None and not self._reduction_fits(reduction, draft, point):

@@ -14,6 +14,7 @@ from uopc.ir.uop import Dim, UOp, upper
 from uopc.rangeify.indexing import Point
 
 Need = tuple[UOp, Point]
+_MOST_WORK, _MOST_GATHERS = 700, 16
 
 
 class Computed(NamedTuple):
@@ -47,6 +48,12 @@ class Draft:
     reductions: list[UOp] = field(default_factory=list)
     products: list[UOp] = field(default_factory=list)
     product_loops: set[UOp] = field(default_factory=set)
+    work: float = 0
+
+    @property
+    def is_full(self) -> bool:
+        """Compile time grows faster than a kernel's size."""
+        return self.work > _MOST_WORK or len(self.gathered) > _MOST_GATHERS
 
     @property
     def ranges(self) -> tuple[UOp, ...]:

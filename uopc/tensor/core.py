@@ -153,7 +153,7 @@ class Core:
         if self._parent is None or self._view is None:
             return self, graph.hole(self.shape, self.dtype)
         base, view = self._parent._base_and_view()
-        return base, graph.apply_view(self._view, view)
+        return base, self._view if base is self._parent else graph.apply_view(self._view, view)
 
     def detach(self) -> Self:
         """The same elements, through which no gradient flows."""

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from weakref import WeakKeyDictionary
+
 from uopc.ir.graph import view_steps
 from uopc.ir.ops import Ops
 from uopc.ir.symbolic import evaluate
 from uopc.ir.uop import Shape, UOp, upper
+
+# Remembered, so that a long chain of views takes linear time to make.
+_strides: WeakKeyDictionary[UOp, list[int] | None] = WeakKeyDictionary()
 
 
 def row_major(shape: Shape) -> list[int]:
@@ -17,12 +22,13 @@ def row_major(shape: Shape) -> list[int]:
 
 def strides_of(view: UOp) -> list[int] | None:
     """The strides of a view in elements, or None if a reshape in it would have to copy."""
-    steps = view_steps(view)
-    strides: list[int] | None = row_major((steps[0].src[0] if steps else view).shape)
-    for step in steps:
-        if strides is None:
-            return None
-        strides = _after(step, strides)
+    steps = []
+    while view.op is not Ops.HOLE and view not in _strides:
+        steps.append(view)
+        view = view.src[0]
+    strides = row_major(view.shape) if view.op is Ops.HOLE else _strides[view]
+    for step in reversed(steps):
+        strides = _strides[step] = None if strides is None else _after(step, strides)
     return strides
 
 

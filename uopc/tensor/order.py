@@ -11,11 +11,13 @@ from uopc.dtype import dtypes, integer_type
 from uopc.errors import ShapeError
 from uopc.ir import graph
 from uopc.ir.ops import Ops
-from uopc.ir.uop import UOp
+from uopc.ir.uop import UOp, upper
 from uopc.tensor.arguments import axis_of, either_spelling, fixed, integer
 from uopc.tensor.cast import float_type
 from uopc.tensor.primitives import position_type, positions
 from uopc.tensor.reduce import Reduce, sum_type
+
+_FUSED_STAGES = 2  # Each one more halves the passes over memory but doubles the loads.
 
 
 def _sort_key(x: UOp) -> UOp:
@@ -54,6 +56,34 @@ def _sorting_order(x: UOp, axis: int, size: int, descending: bool) -> UOp:
         swap = (partner < size) & is_less.eq(partner < place)
         fields = [swap.where(new, old) for new, old in zip(theirs, fields, strict=True)]
     return fields[-1].cast(place.dtype)
+
+
+def _sorted_values(x: UOp, axis: int, descending: bool) -> UOp:
+    """A network of its own: without the places, it moves half as much and needs no selection."""
+    size, signed = upper(x.shape[axis]), integer_type(max(x.dtype.itemsize, 4))
+    wide = dtypes.float32 if x.dtype.itemsize == 2 else x.dtype
+    flip = (signed.min if x.dtype.max > signed.max else 0) ^ -descending
+
+    def mirrored(bits: UOp) -> UOp:
+        return (bits < 0).where(bits ^ signed.max, bits)
+
+    if x.dtype.is_float:
+        key = x.ne(x).where(signed.max, mirrored(x.cast(wide).bitcast(signed))) ^ -descending
+    else:
+        key = x.cast(signed) ^ flip
+    along = tuple([size if other == axis else 1 for other in range(len(x.shape))])
+    place = positions(along, axis).cast(position_type(size))
+    for stage, mask in enumerate(_partner_masks(size)):
+        # The first stage goes alone: it also brings the sorted axis outermost.
+        key = key if stage and (stage - 1) % _FUSED_STAGES else graph.contiguous(key)
+        partner = place ^ graph.scalar(mask, place.dtype)
+        partner = (partner < size).where(partner, place)
+        theirs = graph.gather(key, graph.expand(partner, x.shape), axis)
+        is_second = graph.expand(partner < place, x.shape)
+        key = is_second.where(key.alu(Ops.MAX, theirs), key.alu(Ops.MIN, theirs))
+    if x.dtype.is_float:
+        return mirrored(key ^ -descending).bitcast(wide).cast(x.dtype)
+    return (key ^ flip).cast(x.dtype)
 
 
 class Order(Reduce):
@@ -120,7 +150,15 @@ class Order(Reduce):
     def sort(self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
         """The sorted values and their old places. It is stable, and NaN is the largest."""
         order = self._order("sort", dim, descending)
-        return self._gather(order, dim % self.ndim) if self.shape else self._copy(), order
+        if not self.shape:
+            return self._copy(), order
+        axis = dim % self.ndim
+
+        def rule(grad: Self, _: Self, x: Self, order: Self) -> list[Self | None]:
+            zeros = grad._wrap(graph.expand(grad.uop.const_like(0), x.shape))
+            return [zeros._scatter(grad, order, axis), None]
+
+        return self._apply(lambda x, _: _sorted_values(x, axis, descending), rule, order), order
 
     @either_spelling
     def topk(
