@@ -26,7 +26,7 @@ _MOST_POINTS = 16  # At which one kernel computes one value.
 _MOST_BLOCKS, _MOST_PRODUCTS = 8, 3
 _LARGEST_STAGE_BYTES = 1 << 18
 _SERIAL_WORK = 1 << 15  # Elements that are not worth sharing among threads.
-_FEWEST_ROWS, _LONGEST_EPILOGUE = 4, 32
+_FEWEST_ROWS = 4
 _WEIGHTLESS = frozenset({Ops.CONST, Ops.VAR, Ops.IOTA, Ops.EMPTY, Ops.CHECK, Ops.COPY})
 
 Uses = dict[Draft, dict[Point, None]]
@@ -60,6 +60,7 @@ class Cutter:
     def _inline(self, draft: Draft, node: UOp, point: Point) -> None:
         op, detail = node.op, None
         draft.work += 1 + work_of(node)
+        draft.operations += op in ELEMENTWISE and bool(node.shape) and not is_free(node)
         needs: list[Need] = []
         if op in MOVEMENT:
             source, detail = source_point(node, point)
@@ -137,8 +138,8 @@ class Cutter:
             return True
         if len(draft.products) >= _MOST_PRODUCTS or any(map(_is_ragged, toposort(point.at))):
             return False
-        if sum(item.node.op in ELEMENTWISE for item in draft.items) > _LONGEST_EPILOGUE:
-            return False  # It would be compiled for every row of the tile, and for every tail.
+        if draft.outgrows_a_tile:
+            return False
         if len(draft.writes) > 2:  # Tiles would cut its many streams into short stretches.
             return False
         is_leaf_loop = not any(

@@ -14,7 +14,7 @@ from uopc.ir.uop import Dim, UOp, upper
 from uopc.rangeify.indexing import Point
 
 Need = tuple[UOp, Point]
-_MOST_WORK, _MOST_GATHERS = 700, 16
+_MOST_WORK, _MOST_GATHERS, _LONGEST_EPILOGUE = 700, 16, 32
 
 
 class Computed(NamedTuple):
@@ -49,10 +49,18 @@ class Draft:
     products: list[UOp] = field(default_factory=list)
     product_loops: set[UOp] = field(default_factory=set)
     work: float = 0
+    operations: int = 0  # Elementwise ones, on data.
+
+    @property
+    def outgrows_a_tile(self) -> bool:
+        """Beside a product, they are compiled for every row of its tile and for every tail."""
+        return self.operations > _LONGEST_EPILOGUE
 
     @property
     def is_full(self) -> bool:
         """Compile time grows faster than a kernel's size."""
+        if self.products and self.outgrows_a_tile:
+            return True
         return self.work > _MOST_WORK or len(self.gathered) > _MOST_GATHERS
 
     @property
