@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 import torch
 
-from uopc import Tensor
+from uopc import Tensor, jit
+from uopc.errors import JitError
 
 NAN, INF = math.nan, math.inf
 SINGLE, DOUBLE, HALVES = ("float32",), ("float64",), ("float16", "bfloat16")
@@ -146,6 +147,25 @@ def compare(case):
         if not ours:
             break
         _assert_same(f"gradient of order {order}, input", ours, theirs, case.tolerance)
+
+
+def compare_jitted(case):
+    """A jitted call gives the plain call's results, and traces once."""
+    traces = []
+
+    @jit
+    def call(*inputs):
+        traces.append(1)
+        return _listed(case.ours(*inputs))
+
+    inputs, _ = _made(case, np.random.default_rng(0))
+    try:
+        results = [call(*inputs) for _ in range(3)][-1]
+    except JitError:
+        pytest.skip("the operation reads a value")
+    assert len(traces) == 1
+    for got, expected in zip(results, _listed(case.ours(*inputs)), strict=True):
+        np.testing.assert_allclose(got.numpy(), expected.numpy(), 1e-5, 1e-5)
 
 
 def compare_refusal(case):

@@ -22,6 +22,11 @@ def test_matches_torch(case):
     table.compare(case)
 
 
+@pytest.mark.parametrize("case", [row for row in table.ROWS if row.dtype == "float32"], ids=label)
+def test_replays_under_jit(case):
+    table.compare_jitted(case)
+
+
 @pytest.mark.parametrize("case", table.REFUSALS, ids=label)
 def test_refuses_as_torch_does(case):
     table.compare_refusal(case)

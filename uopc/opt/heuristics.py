@@ -210,7 +210,7 @@ def _stream_the_rows(sketch: Sketch, fold: UOp, lane: UOp, shareable: list[int])
         return shareable
     others = [n for n in ids(sketch.loops_of(sketch.kernel.ast)) if n != axis]
     tasks = ceil_div(
-        2 * sketch.target.threads, max(volume(own_ranges(sketch.kernel.ast)) // size_of(lane), 1)
+        sketch.target.threads, max(volume(own_ranges(sketch.kernel.ast)) // size_of(lane), 1)
     )
     stretches, stretch = sketch.tile(axis, min(ceil_div(sketch.size(axis), tasks), 128))
     groups, group = sketch.tile(inner.arg.id, 4)

@@ -293,7 +293,7 @@ def _share_out(
 ) -> Share:
     """Each task packs for itself, so more tasks balance better but cost more in total."""
     threads, columns = sketch.target.threads, sketch.size(tile.axis.arg.id)
-    if threads == 1 or tile.cycles < 2 * _TASK_CYCLES:
+    if threads == 1 or tile.cycles < 8 * _TASK_CYCLES:
         return Share(ceil_div(columns, ceil_div(columns, widest)), 1, 1, threaded=False)
     packing = volume(tile.vectors.value.ranges) * _pack_cost(tile.vectors, tile.axis)
     row_elements = volume(tile.rows.value.ranges)

@@ -51,8 +51,11 @@ def split_a_long_reduction(total: UOp, x: UOp) -> UOp | None:
     if not results or any(isinstance(size, UOp) for size in x.shape):
         return None
     length, first = capacity(x.shape) // results, axes[0]
-    of_rows = all(size == 1 for size in total.shape[first:]) and not product_operands(total)
-    most_results = 8 if of_rows else min(length, _MOST_PARTIALS // 8)
+    if product_operands(total):  # Its schedule can divide the results, and block the sum itself.
+        most_results = min(length // 8, _MOST_PARTIALS // 8)
+    else:
+        of_rows = all(size == 1 for size in total.shape[first:])
+        most_results = 8 if of_rows else min(length, _MOST_PARTIALS // 8)
     if length < 4 * _SHORTEST_PART or length * results < 1 << 16 or results > most_results:
         return None
     size = upper(x.shape[first])

@@ -38,7 +38,8 @@ class Index(Create):
         parsed = keys.parse(key, self.shape)
         if not parsed.picks:
             return self._viewed(parsed.move)
-        selection = self._moved(parsed.move)._select(parsed.picks)
+        # The record keeps the movement, and must not keep the index tensors with it.
+        selection = self._moved(parsed._replace(picks=[]).move)._select(parsed.picks)
         picked: Self = selection.merged._gather(selection.places, selection.axis)
         return picked._reshape(selection.shape)
 
