@@ -114,8 +114,7 @@ class Cutter:
         once = len(places) == 1 and evaluations <= size
         if (reduction := self._costs.reduction.get(node)) is not None:
             # Where something must be stored, let it be as late as it can be.
-            fits = once and (node is not reduction or self._reduction_fits(node, *places[0]))
-            return 0 if fits else math.inf
+            return 0 if once and self._reduction_fits(reduction, *places[0]) else math.inf
         if once:
             return 0
         work, reads = self._costs.work(node), self._costs.reads(node)
