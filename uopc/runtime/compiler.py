@@ -76,14 +76,19 @@ def _parsed(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
 
 
 @functools.cache
-def _initialise() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _initialise(foreign: bool = False) -> None:
+    """Setting up every back end pages in megabytes of LLVM that most runs never use."""
+    if foreign:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    else:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
 
 
 @functools.cache
 def _machine(triple: str, cpu: str, features: str) -> Any:
-    _initialise()
+    _initialise(foreign=triple != llvm.get_process_triple())
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
     )
