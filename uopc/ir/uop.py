@@ -7,7 +7,7 @@ import math
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from uopc.dtype import INDEX, DType, Number, convert, dtypes
 from uopc.ir.ops import BLOCKS, COMPARISONS, Ops, Var
@@ -15,6 +15,7 @@ from uopc.ir.ops import BLOCKS, COMPARISONS, Ops, Var
 Dim: TypeAlias = "int | UOp"
 Shape: TypeAlias = "tuple[int | UOp, ...]"
 Operand: TypeAlias = "UOp | Number"
+Vertex = TypeVar("Vertex")
 
 
 class Origin(NamedTuple):
@@ -268,9 +269,16 @@ def toposort(
     roots: Iterable[UOp], inputs: Callable[[UOp], Iterable[UOp]] = lambda node: node.inputs
 ) -> list[UOp]:
     """Everything that `roots` reach, each after its inputs."""
-    order: list[UOp] = []
-    seen: set[UOp] = set()
-    stack: list[tuple[UOp | None, Any]] = [(None, iter(roots))]
+    return post_order(roots, inputs)
+
+
+def post_order(
+    roots: Iterable[Vertex | None], inputs: Callable[[Vertex], Iterable[Vertex | None]]
+) -> list[Vertex]:
+    """`toposort` for any kind of graph. None stands for no vertex."""
+    order: list[Vertex] = []
+    seen: set[Vertex | None] = {None}
+    stack: list[tuple[Vertex | None, Any]] = [(None, iter(roots))]
     while stack:
         node, remaining = stack[-1]
         for child in remaining:

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from uopc.errors import GradientError
-from uopc.ir.uop import Origin, UOp
+from uopc.ir.uop import Origin, UOp, post_order
 
 # Called with the gradient, the result and the inputs, all tensors. Gives a gradient per input.
 GradientRule = Callable[..., Sequence[Any]]
@@ -101,21 +101,7 @@ class Node:
 
 def ancestry(roots: Iterable[Node | None]) -> list[Node]:
     """The nodes behind `roots`, each after its parents."""
-    order: list[Node] = []
-    seen: set[Node | None] = {None}
-    stack: list[tuple[Node | None, Any]] = [(None, iter(roots))]
-    while stack:
-        node, remaining = stack[-1]
-        for parent in remaining:
-            if parent not in seen:
-                seen.add(parent)
-                stack.append((parent, iter(parent.parents)))
-                break
-        else:
-            stack.pop()
-            if node is not None:
-                order.append(node)
-    return order
+    return post_order(roots, lambda node: node.parents)
 
 
 def live_leaves(roots: Iterable[Node | None]) -> tuple[Node, ...]:
