@@ -2,25 +2,33 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 # Python with the real pycuda and NVRTC, over a driver that runs kernels on an emulator.
-EMULATED := $(BIN)/python -m tests.cuda.driver
+EMULATED := $(BIN)/python -m tools.cuda_driver
 PART ?= 1/1
 # The tests of tensors, which hold on any device. Random programs take too long to compile.
-PORTABLE := $(filter-out %_programs.py,$(wildcard \
-	$(patsubst %,tests/test_%.py,tensor_* nn_* jit* plans scans)))
+PORTABLE := tests/tensor tests/nn tests/engine/test_plans.py tests/rangeify/test_scans.py \
+	--ignore tests/tensor/test_programs.py
 
-.PHONY: train test test-peers test-onnx test-notebooks test-wheel test-cuda test-cuda-full test-gpu stand-in lint bench
+.PHONY: train golden test test-slow test-peers test-onnx test-notebooks test-wheel test-cuda test-cuda-full test-gpu stand-in lint bench
 .NOTPARALLEL:  # The targets share one environment.
 
 train: $(VENV)/has-examples
 	$(BIN)/python train.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 -m "not slow"
+
+# Long sweeps and whole training runs, which would take `test` past five minutes.
+test-slow: $(VENV)/has-test
+	$(BIN)/python -m pytest -n 2 -m slow
+
+# After a change that is meant to alter the heuristics' schedules.
+golden: $(VENV)/has-test
+	$(BIN)/python -m tests.opt.golden
 
 test-peers: $(VENV)/has-test $(VENV)/has-peers
 	$(BIN)/python -m pytest -n 2 tests/peers
 
-# All of ONNX's node cases, of which `test` runs a sample.
+# All of ONNX's node cases, of which `test-slow` runs a sample.
 test-onnx: $(VENV)/has-test
 	ONNX_CASES=all $(BIN)/python -m pytest tests/onnx/test_node_cases.py
 
@@ -49,7 +57,7 @@ test-gpu: $(VENV)/has-test $(VENV)/has-peers $(VENV)/has-cuda
 	timeout 150 $(BIN)/python -m bench --device CUDA --seconds 120 && exit $$tested
 
 stand-in: $(VENV)/has-test $(VENV)/has-peers $(VENV)/has-nvrtc
-	$(BIN)/python tests/cuda/build_pycuda.py
+	$(BIN)/python tools/build_pycuda.py
 
 # mypy reads the types of the optional packages too.
 lint: $(VENV)/has-lint $(VENV)/has-llm $(VENV)/has-onnx

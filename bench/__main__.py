@@ -20,7 +20,7 @@ from bench.processes import Process, WorkerError, time_in_turns
 from bench.results import Result, headings, speeds, summary
 from bench.verify import REFERENCE, prepare_and_verify
 from bench.workloads import WORKLOADS
-from uopc.runtime.roof import Roof, measure_roof
+from uopc.runtime.cpu.roofline import Roofline, measure_roofline
 from uopc.target import Target
 
 NAME_WIDTH = max(map(len, WORKLOADS))
@@ -64,7 +64,7 @@ def show_row(cells: Sequence[str], libraries: Sequence[str]) -> None:
     print(name.ljust(NAME_WIDTH), *map(str.rjust, figures, widths), flush=True)
 
 
-def show_kernels(process: Process, roof: Roof | None) -> None:
+def show_kernels(process: Process, roof: Roofline | None) -> None:
     for name, microseconds, gigaflops, gigabytes in process.ask("kernels"):
         rates = gigaflops * 1e9, gigabytes * 1e9
         print(
@@ -78,7 +78,7 @@ def main() -> int:
     names = [name for name in WORKLOADS if name.startswith(tuple(options.prefixes) or "")]
     libraries = ["uopc", *options.peers]
     deadline = time.monotonic() + options.seconds
-    roof = None if options.check or options.device != "CPU" else measure_roof(Target.cpu())
+    roof = None if options.check or options.device != "CPU" else measure_roofline(Target.cpu())
     if roof:
         print(f"The roof is {roof}.")
     if not options.check:

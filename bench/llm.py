@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from uopc import Tensor, llm, no_grad
-from uopc.runtime.roof import READ_BYTES, read_bandwidth
+from uopc.runtime.cpu.roofline import READ_BYTES, read_bandwidth
 from uopc.target import Target
 
 PROMPT, SHORT_PROMPT, NEW_TOKENS = 256, 16, 64

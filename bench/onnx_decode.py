@@ -48,7 +48,7 @@ def export(model: Any, path: str, positions: bool = True, **options: Any) -> Non
     inputs |= {f"past_key_values.{part}": {0: "batch", 2: "past"} for part in parts}
     outputs = {"logits": inputs["input_ids"]}
     outputs |= {f"present.{part}": {0: "batch", 2: "total"} for part in parts}
-    example = ids, mask, places, [torch.zeros(2, heads, 5, depth) for _ in parts]
+    example = ids, mask, places, [torch.zeros(2, heads, 5, depth).to(model.dtype) for _ in parts]
     with torch.no_grad():
         torch.onnx.export(
             WithPast().eval(), example, path, input_names=[*inputs], output_names=[*outputs],
@@ -59,8 +59,9 @@ def export(model: Any, path: str, positions: bool = True, **options: Any) -> Non
 def peer_tokens(session: Any, prompt: list[int], count: int) -> Iterator[int]:
     """The past stays in onnxruntime's own values, so that only its Concat copies it."""
     inputs = {each.name: each.shape for each in session.get_inputs()}
+    dtype = "e" if session.get_inputs()[-1].type == "tensor(float16)" else "f"
     past = {
-        name: onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros((1, shape[1], 0, shape[3]), "f"))
+        name: onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros((1, shape[1], 0, shape[3]), dtype))
         for name, shape in inputs.items()
         if name.startswith("past")
     }

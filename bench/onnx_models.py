@@ -2,17 +2,13 @@
 
 import argparse
 import statistics
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
+from tests.peers import exports
 from uopc import onnx
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "peers"))
-import exports
 
 MODELS = {
     "minilm": exports.minilm,

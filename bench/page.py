@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench.processes import ROOT
 from bench.results import Result, headings, summary
-from uopc.runtime.roof import Roof
+from uopc.runtime.cpu.roofline import Roofline
 from uopc.target import Target
 
 PAGE = ROOT / "docs" / "performance.md"
@@ -27,7 +27,7 @@ def around_table(page: Path) -> tuple[str, str]:
 
 
 def write_table(
-    page: Path, results: Sequence[Result], libraries: Sequence[str], roof: Roof, command: str
+    page: Path, results: Sequence[Result], libraries: Sequence[str], roof: Roofline, command: str
 ) -> None:
     target = Target.cpu()
     packages = dict.fromkeys(library.partition(".")[0] for library in libraries)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from uopc.runtime.roof import Roof
+from uopc.runtime.cpu.roofline import Roofline
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Result:
         peers = [seconds for library, seconds in self.seconds.items() if library != "uopc"]
         return min(peers) / self.seconds["uopc"] if peers else None
 
-    def cells(self, libraries: Sequence[str], roof: Roof | None) -> list[str]:
+    def cells(self, libraries: Sequence[str], roof: Roofline | None) -> list[str]:
         rates = self.operations / self.seconds["uopc"], self.bytes_moved / self.seconds["uopc"]
         return [
             self.name,

@@ -1,4 +1,4 @@
-"""Tunes the corpus as BEAM does, and afterwards times each result beside the heuristics' again."""
+"""Tunes the corpus as BEAM does, then times each winner against the heuristic schedule again."""
 
 from __future__ import annotations
 
@@ -8,20 +8,17 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from search.corpus import corpus
+from search.corpus import parse_arguments
 from uopc import Context, tuning
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m search.audit", description=__doc__)
-    parser.add_argument("kernels", nargs="*", help="parts of names (default: the whole corpus)")
     parser.add_argument("--width", type=int, default=2)
     parser.add_argument("--seconds", type=float, help="for each kernel")
     parser.add_argument("--worst", type=float, default=1 / 1.1, help="fail below this speed")
     parser.add_argument("--opts", action="store_true", help="show both schedules")
-    options = parser.parse_args(arguments)
-    if not (kernels := dict(corpus(options.kernels))):
-        parser.error(f"no kernel's name contains {' or '.join(options.kernels)}")
+    options, kernels = parse_arguments(parser, arguments)
 
     results = {}
     with tempfile.TemporaryDirectory() as folder, Context(UOPC_TUNING=folder):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from search.corpus import corpus
+from search.corpus import parse_arguments
 from search.strategies import STRATEGIES
 from uopc import tuning
 
@@ -20,7 +20,7 @@ Curves = dict[str, dict[str, list[list[float]]]]  # By kernel, then strategy, th
 
 
 def best_so_far(found: tuning.SearchResult, speed: float, moments: Sequence[float]) -> list[float]:
-    """Speed beside the heuristics, scaled to end at `speed`, which was measured afterwards."""
+    """The speed-up at each moment, scaled to end at `speed`, which was measured afterwards."""
     times = [(t.elapsed, max(t.seconds, found.seconds)) for t in found.trials if t.correct]
     return [
         speed * found.seconds / min((s for at, s in times if at <= moment), default=math.inf)
@@ -49,16 +49,13 @@ def plot(curves: Curves, moments: Sequence[float], path: Path) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m search.compare", description=__doc__)
-    parser.add_argument("kernels", nargs="*", help="parts of names (default: the whole corpus)")
     parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=list(STRATEGIES))
     parser.add_argument("--seconds", type=float, default=5, help="for each search")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--blind", action="store_true", help="start without the heuristics")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="an SVG or PNG of the curves")
     parser.add_argument("--trials", type=Path, metavar="FILE", help="append JSON Lines here")
-    options = parser.parse_args(arguments)
-    if not (kernels := dict(corpus(options.kernels))):
-        parser.error(f"no kernel's name contains {' or '.join(options.kernels)}")
+    options, kernels = parse_arguments(parser, arguments)
 
     moments = list(np.linspace(0, options.seconds, POINTS))
     curves: Curves = defaultdict(lambda: defaultdict(list))

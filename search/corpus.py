@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -80,14 +81,25 @@ def corpus(patterns: Sequence[str] = ()) -> Iterator[tuple[str, Kernel]]:
     for model, build in MODELS.items():
         with Context(TRAINING=1):
             kernels = {k.name: k for tensor in build() for k in tensor.kernels()}
-        for kernel in sorted(kernels.values(), key=_steps, reverse=True)[:PER_MODEL]:
+        for kernel in sorted(kernels.values(), key=_iterations, reverse=True)[:PER_MODEL]:
             name = f"{model}/{kernel.name}"
             if not patterns or any(pattern in name for pattern in patterns):
                 yield name, kernel
 
 
-def _steps(kernel: Kernel) -> int:
-    """Of the outer loops and the first nest of reductions within them."""
+def parse_arguments(
+    parser: argparse.ArgumentParser, arguments: Sequence[str] | None
+) -> tuple[argparse.Namespace, dict[str, Kernel]]:
+    """A script's options, and the kernels that its command line selects."""
+    parser.add_argument("kernels", nargs="*", help="parts of names (default: the whole corpus)")
+    options = parser.parse_args(arguments)
+    if not (kernels := dict(corpus(options.kernels))):
+        parser.error(f"no kernel's name contains {' or '.join(options.kernels)}")
+    return options, kernels
+
+
+def _iterations(kernel: Kernel) -> int:
+    """The iterations of the outer loops and of the first nest of reductions within them."""
     shape = Scheduler(kernel).colored_shape()
     first_nest = re.match(r"(?:[LO]\d+)*(?:R\d+)*", shape)
     return math.prod(map(int, re.findall(r"\d+", first_nest[0] if first_nest else shape)))

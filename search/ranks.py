@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from search.corpus import corpus
+from search.corpus import parse_arguments
 from uopc import tuning
 from uopc.tuning import Search, Trial
 
 
 def survey(search: Search) -> None:
-    """Random schedules and changes to the fastest, none of them chosen by the model."""
+    """Measures random schedules and mutants of the fastest, without asking the cost model."""
     while True:
         search.measure(search.sample())
         for leader in search.leaders(1):
@@ -39,18 +39,15 @@ def correlation(training: Sequence[Trial], held_out: Sequence[Trial]) -> float:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m search.ranks", description=__doc__)
-    parser.add_argument("kernels", nargs="*", help="parts of names (default: the whole corpus)")
     parser.add_argument("--trials", type=int, default=30, help="schedules of each kernel")
-    options = parser.parse_args(arguments)
+    options, kernels = parse_arguments(parser, arguments)
 
     trials = {}
-    for name, kernel in corpus(options.kernels):
+    for name, kernel in kernels.items():
         found = tuning.search(kernel, survey, trials=options.trials, seconds=options.trials)
         if found.interrupted:
             raise KeyboardInterrupt
         trials[name] = [trial for trial in found.trials if trial.correct]
-    if not trials:
-        parser.error(f"no kernel's name contains {' or '.join(options.kernels)}")
     print(f"{'Spearman correlation':52} {'untrained':>12} {'other models':>12}")
     rows = []
     for name, held_out in trials.items():

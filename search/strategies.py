@@ -10,8 +10,10 @@ from uopc import tuning
 from uopc.opt import Opt, OptError, Scheduler
 from uopc.tuning import Search, Strategy
 
-POPULATION, CHILDREN, SURVIVORS = 8, 48, 8
-EXPLORATION, BRANCHING = 0.3, 1.5
+POPULATION, CHILDREN, CROSSOVER_RATE = 8, 48, 0.3
+MEASURED = 8  # In each round, the candidates that the cost model ranks first.
+# A tree node has BRANCHING * sqrt(visits) children, each the best-ranked of a few MUTANTS.
+BRANCHING, MUTANTS, EXPLORATION = 1.5, 6, 0.3
 
 
 def random_search(search: Search) -> None:
@@ -25,7 +27,7 @@ def greedy(search: Search) -> None:
     current = search.best or search.measure(search.start())
     while True:
         steps = [_after(current.scheduler, opt) for opt in tuning.actions(current.scheduler)]
-        trials = [search.measure(step) for step in search.rank(steps)[:SURVIVORS]]
+        trials = [search.measure(step) for step in search.rank(steps)[:MEASURED]]
         better = [trial for trial in trials if trial.correct and trial.seconds < current.seconds]
         current = (
             min(better, key=lambda t: t.seconds) if better else search.measure(search.sample())
@@ -41,9 +43,9 @@ def evolutionary(search: Search) -> None:
         children = []
         for _ in range(CHILDREN):
             first, second = (_tournament(search, population) for _ in range(2))
-            crosses = search.random.random() < 0.3
-            children.append(search.mutate(_crossed(search, first, second) if crosses else first))
-        for child in search.rank(children)[:SURVIVORS]:
+            crosses = search.random.random() < CROSSOVER_RATE
+            children.append(search.mutate(_crossover(search, first, second) if crosses else first))
+        for child in search.rank(children)[:MEASURED]:
             search.measure(child)
 
 
@@ -51,7 +53,7 @@ def _tournament(search: Search, population: list[Scheduler]) -> Scheduler:
     return population[min(search.random.randrange(len(population)) for _ in range(2))]
 
 
-def _crossed(search: Search, first: Scheduler, second: Scheduler) -> Scheduler:
+def _crossover(search: Search, first: Scheduler, second: Scheduler) -> Scheduler:
     cut = search.random.randint(0, len(first.applied_opts))
     child = search.start()
     for opt in first.applied_opts[:cut] + second.applied_opts[cut:]:
@@ -74,9 +76,9 @@ def tree(search: Search) -> None:
     while True:
         path = [root]
         while len((node := path[-1]).children) >= BRANCHING * math.sqrt(node.visits):
-            path.append(max(node.children, key=lambda child: _promise(child, node, root)))
-        options = search.rank(search.mutate(node.scheduler) for _ in range(6)) or [search.sample()]
-        trial = search.measure(options[0])
+            path.append(max(node.children, key=lambda child: _ucb(child, node, root)))
+        mutants = search.rank(search.mutate(node.scheduler) for _ in range(MUTANTS))
+        trial = search.measure(mutants[0] if mutants else search.sample())
         seconds = trial.seconds if trial.correct else math.inf
         node.children.append(_Node(trial.scheduler, seconds))
         for ancestor in path:
@@ -84,13 +86,14 @@ def tree(search: Search) -> None:
             ancestor.seconds = min(ancestor.seconds, seconds)
 
 
-def _promise(child: _Node, parent: _Node, root: _Node) -> float:
+def _ucb(child: _Node, parent: _Node, root: _Node) -> float:
+    """The upper confidence bound: the relative speed, plus a bonus for few visits."""
     speed = root.seconds / child.seconds if math.isfinite(child.seconds) else 0
     return speed + EXPLORATION * math.sqrt(math.log(parent.visits) / child.visits)
 
 
 def _after(scheduler: Scheduler, opt: Opt) -> Scheduler:
-    """Unchanged if the opt is illegal there."""
+    """A copy with the opt applied, or unchanged if the opt is illegal."""
     changed = scheduler.copy()
     with contextlib.suppress(OptError):
         changed.apply_opt(opt)

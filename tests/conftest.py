@@ -3,6 +3,9 @@ import tempfile
 
 from hypothesis import HealthCheck, settings
 
+# These run only when they are named: peers needs PyTorch, cuda NVRTC, and notebooks Chromium.
+collect_ignore = ["cuda", "notebooks", "peers"]
+
 # Before uopc reads them. The tests neither see nor fill the user's own cache.
 _cache = tempfile.TemporaryDirectory(prefix="uopc-tests-")
 os.environ.setdefault("UOPC_CACHE", _cache.name)

@@ -54,6 +54,39 @@ def test_prefixed_variables_win_and_must_make_sense():
     assert "UOPC_DEBUG='yes' is not valid" in python(show, UOPC_DEBUG="yes").stderr
 
 
+def test_a_prefixed_argument_wins_in_either_order():
+    for both in {"BEAM": 1, "UOPC_BEAM": 4}, {"UOPC_BEAM": 4, "BEAM": 1}:
+        with Context(**both):
+            assert settings.current().beam == 4
+
+
+def test_a_misspelt_variable_is_not_ignored_in_silence():
+    said = python("import uopc", UOPC_BEEM="2", UOPC_CACHE_DIR="x", UOPC_MY_OWN="1").stderr
+    assert sorted(re.findall(r"ignores the variable (\w+)", said)) == [
+        "UOPC_BEEM",
+        "UOPC_CACHE_DIR",
+    ]
+
+
+def test_a_decorated_generator_has_its_settings_only_while_it_runs():
+    @Tensor.train()
+    def generator():
+        sent = yield Tensor.training
+        yield sent, Tensor.training
+
+    running = generator()
+    assert [next(running), Tensor.training, running.send(5)] == [True, False, (5, True)]
+    assert list(running) == []
+
+
+def test_decorating_a_coroutine_warns():
+    async def coroutine():
+        pass
+
+    with pytest.warns(UserWarning, match="does not reach the body"):
+        Tensor.train()(coroutine)
+
+
 def test_debug_times_each_kernel_of_a_replay_too(capsys):
     double = jit(lambda x: (x * 2).sum(0))
     x = Tensor.ones(7, 3).realize()

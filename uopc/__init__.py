@@ -7,7 +7,7 @@ if sys.platform == "win32":
 if sys.maxsize < 1 << 32 or sys.byteorder != "little":
     raise ImportError("uopc needs a 64-bit Python on a little-endian machine")
 
-from uopc import nn
+from uopc import moved_modules, nn  # noqa: F401
 from uopc.device import Device
 from uopc.dtype import DType, dtypes
 from uopc.engine.counters import GlobalCounters

@@ -1,7 +1,5 @@
 """The devices that tensors can be on."""
 
-from __future__ import annotations
-
 from uopc import settings
 from uopc.engine.realize import realize
 from uopc.engine.transfer import wait_for

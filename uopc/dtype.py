@@ -1,16 +1,17 @@
 """Element types and the rules by which they combine."""
 
-from __future__ import annotations
-
 import builtins
 import math
 import struct
+import threading
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from uopc.errors import DTypeError
+from uopc.util.scoped import override
+from uopc.util.warn import warn
 
 Number: TypeAlias = bool | int | float
 Kind: TypeAlias = Literal["bool", "signed", "unsigned", "float"]
@@ -41,8 +42,22 @@ class DType:
         return by_name, (self.name,)
 
 
-class dtypes:
-    """The element types, under their sized names and their C names."""
+class _Defaults(type):
+    """Checks what is assigned to `dtypes.default_float` and `dtypes.default_int`."""
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        choices = {"default_float": dtypes.floats, "default_int": (dtypes.int32, dtypes.int64)}
+        if name in choices and (value := to_dtype(value)) not in choices[name]:
+            warn(f"dtypes.{name} stays as it is: expected one of {choices[name]}, got {value}")
+        else:
+            super().__setattr__(name, value)
+
+
+class dtypes(metaclass=_Defaults):
+    """The element types, under their sized names and their C names.
+
+    Python numbers and new tensors take `default_float` and `default_int`, which can be assigned.
+    """
 
     bool = DType("bool", "bool", 1)
     int8 = char = DType("int8", "signed", 1)
@@ -98,8 +113,8 @@ class dtypes:
                 stack.extend(item)
             else:
                 found.add(_of_number(item))
-        if not found or dtypes.float32 in found:
-            return dtypes.float32
+        if not found or any(dtype.is_float for dtype in found):
+            return default_float()
         return max(found, key=lambda dtype: dtype.max)
 
 
@@ -113,6 +128,29 @@ _FLOAT_BITS = dict(zip(dtypes.floats, [(5, 10), (8, 7), (8, 23), (11, 52)], stri
 _BY_NAME = {name: value for name, value in vars(dtypes).items() if isinstance(value, DType)}
 
 
+class _Pinned(threading.local):
+    to_32_bits = False
+
+
+_pinned = _Pinned()
+
+
+def standard_defaults() -> override:
+    """Makes the defaults float32 and int32 in this thread, for code that must not follow them."""
+    return override(_pinned, "to_32_bits", True)
+
+
+def default_types() -> tuple[DType, DType]:
+    """The default float type and the default integer type, in this thread."""
+    if _pinned.to_32_bits:
+        return dtypes.float32, dtypes.int32
+    return dtypes.default_float, dtypes.default_int
+
+
+def default_float() -> DType:
+    return default_types()[0]
+
+
 def _of_number(value: Any) -> DType:
     if isinstance(value, bool | np.bool_):
         return dtypes.bool
@@ -120,7 +158,7 @@ def _of_number(value: Any) -> DType:
         return dtypes.float32
     if not isinstance(value, int | np.integer):
         raise DTypeError(f"expected a bool, an int or a float, got {type(value).__name__}")
-    for dtype in dtypes.int32, dtypes.int64, dtypes.uint64:
+    for dtype in default_types()[1], dtypes.int64, dtypes.uint64:
         if dtype.min <= value <= dtype.max:
             return dtype
     raise OverflowError(f"{value} does not fit in a 64-bit integer")
@@ -143,6 +181,8 @@ def to_dtype(like: DTypeLike) -> DType:
             name = np.dtype(like).name
         except TypeError:
             name = repr(like)
+    if name in ("default_float", "default_int"):
+        name = getattr(dtypes, name).name
     if name not in _BY_NAME:
         known = ", ".join(dtype.name for dtype in dtypes.all)
         raise DTypeError(f"unsupported dtype {name}: expected one of {known}")

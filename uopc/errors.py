@@ -1,7 +1,5 @@
 """The errors that uopc raises. Each is also the built-in type that users would catch."""
 
-from __future__ import annotations
-
 __all__ = [
     "ArgumentError",
     "AxisError",

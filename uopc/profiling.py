@@ -1,18 +1,15 @@
 """`profile`: where the time of a block goes, by kernel and by line."""
 
-from __future__ import annotations
-
 import json
 import os
 import time
 from pathlib import Path
 from typing import Any, Self
 
-from uopc.engine import planning
-from uopc.engine.recorder import RECORDERS, Recorder
-from uopc.engine.records import ProfileData, TimedKernel, TimedLine
-from uopc.engine.state import LOCK
-from uopc.engine.tables import profile_table
+from uopc.engine.observe.format import profile_table
+from uopc.engine.observe.recorder import RECORDERS, Recorder
+from uopc.engine.observe.records import ProfileData, TimedKernel, TimedLine
+from uopc.engine.storage import LOCK
 
 __all__ = ["profile"]
 
@@ -44,19 +41,21 @@ class profile:
 
     @property
     def data(self) -> ProfileData:
-        """All that it knows, as plain records. The first look measures the machine's roof."""
+        """Everything recorded, as plain records. The first access measures the CPU's roofline."""
         if self._recorder is None:
             raise RuntimeError("profile: nothing is recorded yet: use `with uopc.profile() as p:`")
         if self._data is not None:
             return self._data
         with LOCK:
-            data = planning.add_up(self._recorder)
+            from uopc.engine.observe.aggregate import add_up  # It loads the compiler.
+
+            data = add_up(self._recorder)
         self._data = None if self._recorder.ended is None else data
         return data
 
     @property
     def kernels(self) -> tuple[TimedKernel, ...]:
-        """Each kernel with its lines, time and share of the roof. The slowest is first."""
+        """Each kernel with its lines, time and share of the roofline. The slowest is first."""
         return self.data.kernels
 
     @property
@@ -95,13 +94,10 @@ def _events(data: ProfileData) -> list[dict[str, Any]]:
         return {"name": name, "cat": kind, "ph": "X", "pid": 1, "tid": track, **when}
 
     tracks = {"compiler": _COMPILER_TRACK} | {k.device: _TRACKS[k.device] for k in data.kernels}
-    events: list[dict[str, Any]] = [
-        {"name": "process_name", "ph": "M", "pid": 1, "args": {"name": "uopc"}}
-    ]
+    metadata: dict[str, Any] = {"name": "process_name", "ph": "M", "pid": 1}
+    events = [metadata | {"args": {"name": "uopc"}}]
     for name, track in tracks.items():
-        events.append(
-            {"name": "thread_name", "ph": "M", "pid": 1, "tid": track, "args": {"name": name}}
-        )
+        events.append(metadata | {"name": "thread_name", "tid": track, "args": {"name": name}})
     for kind, name, start, seconds in data.spans:
         events.append(event(f"{kind} {name}", kind, _COMPILER_TRACK, start, seconds))
     for number, start, seconds in data.launches:

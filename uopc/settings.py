@@ -1,18 +1,17 @@
 """Settings: read from the environment once, and overridden per thread by `Context`."""
 
-from __future__ import annotations
-
+import difflib
 import math
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable
-from contextlib import ContextDecorator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from uopc.errors import DeviceError, SettingError
+from uopc.util.scoped import Scoped
+from uopc.util.warn import warn
 
 
 class Settings(NamedTuple):
@@ -101,25 +100,35 @@ def _from_environment() -> Settings:
             try:
                 values[spec.field] = _parse(name, spec, text)
             except SettingError as error:  # Other tools use these names too.
-                warnings.warn(f"uopc ignores this variable. {error}", stacklevel=2)
+                warn(f"uopc ignores this variable. {error}")
     return Settings(**values)
 
 
+def _warn_of_misspelt_variables() -> None:
+    """Only near misses get a warning: a project's own scripts may use the prefix too."""
+    known = [*(name.removeprefix("UOPC_") for name in _SPECS), "ISA"]
+    for variable in os.environ:
+        name = variable.removeprefix("UOPC_")
+        if name != variable and name not in known:
+            for meant in difflib.get_close_matches(name.upper(), known, 1, 0.7):
+                warn(f"uopc ignores the variable {variable}: is it UOPC_{meant}?")
+
+
+_warn_of_misspelt_variables()
 _DEFAULTS = _from_environment()
 
 
 class _ThreadSettings(threading.local):
     def __init__(self) -> None:
-        self.outer: list[Settings] = []
         self.requests = 0  # How often a Context has asked for DEBUG or DUMP.
         self.adopt(_DEFAULTS)
 
     def adopt(self, now: Settings) -> None:
         self.now = now
         self.watched = bool(now.debug >= 2 or now.dump or now.find_nan)
-        looks = self.watched or now.debug
-        # Without those that only look on, which need no new trace.
-        self.for_traces = now._replace(debug=0, dump="", find_nan=False) if looks else now
+        # Settings that only observe are no part of jit's cache key.
+        observes = self.watched or now.debug
+        self.for_traces = now._replace(debug=0, dump="", find_nan=False) if observes else now
 
 
 local = _ThreadSettings()
@@ -134,23 +143,25 @@ def change(**fields: Any) -> None:
     local.adopt(local.now._replace(**fields))
 
 
-class Context(ContextDecorator):
+class Context(Scoped):
     """Overrides settings in this thread, for a `with` block or a decorated function."""
 
     def __init__(self, **settings: Any) -> None:
-        self._fields = {}
-        for name, value in settings.items():
+        self._fields = {}  # UOPC_NAME is read last, so that it wins over NAME.
+        for name, value in sorted(settings.items(), key=lambda item: item[0].startswith("UOPC_")):
             if (spec := _SPECS.get(name) or _SPECS.get(name.removeprefix("UOPC_"))) is None:
                 raise SettingError(f"unknown setting {name}: expected one of {', '.join(_SPECS)}")
             self._fields[spec.field] = _parse(name, spec, value)
 
-    def __enter__(self) -> None:
-        local.outer.append(local.now)
-        local.requests += bool(self._fields.get("debug") or self._fields.get("dump"))
-        change(**self._fields)
+    def _get(self) -> Settings:
+        return local.now
 
-    def __exit__(self, *exception: object) -> None:
-        local.adopt(local.outer.pop())
+    def _set(self, state: Settings) -> None:
+        local.adopt(state)
+
+    def _changed(self, state: Settings) -> Settings:
+        local.requests += bool(self._fields.get("debug") or self._fields.get("dump"))
+        return state._replace(**self._fields)
 
 
 # Not "uopc": a script run beside a folder of that name could import it as an empty package.

@@ -13,8 +13,10 @@ import llvmlite.binding as llvm
 
 from uopc import settings
 from uopc.errors import DeviceError
+from uopc.util import cgroups
 
 KIB = 1024
+CACHE_LINE_BYTES, PAGE_BYTES = 64, 4 * KIB  # On every CPU that schedules are made for.
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Target:
 
     @staticmethod
     def cpu(isa: str | None = None) -> Target:
-        """This machine, or a typical one with the instruction set "avx2", "avx512" or "neon".
+        """This machine, or a typical one with "sse2", "avx2", "avx512" or "neon".
 
         The variable UOPC_ISA gives `isa` a default.
         """
@@ -65,11 +67,19 @@ class Target:
         )  # fmt: skip
 
 
+def converts_float16(target: Target) -> bool:
+    """Whether it has instructions for that. On x86 they are F16C, which builds on AVX."""
+    features = set(target.features.split(","))
+    has_f16c = "+f16c" in features and features.isdisjoint(("-f16c", "-avx"))
+    return has_f16c or not target.triple.startswith("x86_64")
+
+
 # What a block can have if its launch asks for it.
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 _DEFAULT_ISA = os.environ.get("UOPC_ISA", "")
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _TYPICAL = {
+    "sse2": Target("CPU", "x86-64", _X86, "+sse2", 16, 16),
     "avx2": Target("CPU", "haswell", _X86, "+avx2,+fma,+f16c", 32, 16),
     "avx512": Target(
         "CPU", "skylake-avx512", _X86, "+avx512f,+fma,+f16c", 64, 32, 32 * KIB, KIB**2
@@ -132,11 +142,6 @@ def limit_cores(count: int) -> None:
 
 
 def usable_cores() -> int:
+    """As many as the process's affinity and its tightest CPU quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    group = Path("/sys/fs/cgroup")
-    quota = _read(group / "cpu.max").split() or [
-        _read(group / "cpu" / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-    ]
-    if len(quota) == 2 and all(part.isdigit() for part in quota):
-        return max(1, min(cores or 1, math.ceil(int(quota[0]) / int(quota[1]))))
-    return cores or 1
+    return min([cores or 1, *map(math.ceil, cgroups.cpu_quotas(Path("/")).values())])

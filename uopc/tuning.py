@@ -1,24 +1,27 @@
 """Look at schedules, time them, search for better ones, and plug in searches of your own."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from uopc import settings
-from uopc.engine import database, kernel_file, tune, verdicts
-from uopc.engine.compile import build, scheduled, source_of, target_of
-from uopc.engine.measure import WorkerClock, is_this_machine
+from uopc.engine import kernel_file
+from uopc.engine.autotune import database, tune, validate
+from uopc.engine.autotune.client import WorkerMeasurer, is_this_machine
+from uopc.engine.backend import target_of
+from uopc.engine.compile import build, scheduled, source_of
 from uopc.errors import CompileError
 from uopc.ir.kernel import Kernel
-from uopc.opt.actions import actions
+from uopc.opt.heuristics import actions
+from uopc.opt.replay import follows_from_opts, warn_of_other_changes
 from uopc.opt.scheduler import Scheduler
 from uopc.opt.search.beam import beam
 from uopc.opt.search.features import features
 from uopc.opt.search.model import CostModel, LearnedModel
 from uopc.opt.search.session import Measurement, Search, SearchResult, Strategy, Trial
 from uopc.target import Target
+from uopc.util.warn import warn
 
 __all__ = [
     "CostModel",
@@ -63,15 +66,20 @@ def compile(scheduler: Scheduler) -> bytes:
 
 def measure(scheduler: Scheduler) -> Measurement:
     """Times a schedule in a worker process, and checks it against the unscheduled kernel."""
-    return _clock("measure", scheduler).measure(scheduler)
+    return _measurer("measure", scheduler).measure(scheduler)
 
 
 def compare(first: Scheduler, second: Scheduler) -> float:
-    """The time of `first` over that of `second`, two schedules of one kernel that take turns."""
-    clock = _clock("compare", first)
+    """The time of `first` over that of `second`, two schedules of one kernel timed alternately."""
+    measurer = _measurer("compare", first)
     if _scheduler("compare", second).ast.unscheduled.ast is not first.ast.unscheduled.ast:
         raise ValueError(f"compare: {first} and {second} are schedules of different kernels")
-    return clock.compare(first, second)
+    if second.target != first.target:
+        warn(
+            f"compare: {second} was made for another target, but both schedules run with the "
+            f"instructions and the {first.target.threads} threads of the first"
+        )
+    return measurer.compare(first, second)
 
 
 def search(
@@ -98,6 +106,7 @@ def beam_search(
 ) -> SearchResult:
     """Searches for about `seconds` at most. Later runs of the kernel use the result."""
     kernel, strategy = _unscheduled("beam_search", kernel), beam(width)
+    strategy = tune.plugins.get().strategy or strategy
     budget = width * tune.SECONDS_PER_KERNEL if seconds is None else _budget(seconds)
     return tune.search(kernel, _or_default(target), strategy, budget, stored_width=width)
 
@@ -108,7 +117,10 @@ def using(
     log: str | os.PathLike[str] | None = None,
 ) -> Iterator[None]:  # fmt: skip
     """Makes BEAM use this strategy or cost model, and appends every trial to `log`."""
-    token = tune.plugins.set(tune.Plugins(strategy, model, log))
+    # What is left out stays as an enclosing block set it.
+    pairs = zip((strategy, model, log), tune.plugins.get(), strict=True)
+    chosen: list[Any] = [outer if given is None else given for given, outer in pairs]
+    token = tune.plugins.set(tune.Plugins(*chosen))
     try:
         yield
     finally:
@@ -119,13 +131,13 @@ def pin(scheduler: Scheduler) -> None:
     """Checks a schedule and stores it. Its kernel then uses it, and no search replaces it."""
     kernel, target = _scheduler("pin", scheduler).ast.unscheduled, scheduler.target
     opts = tuple(scheduler.applied_opts)
-    if scheduled(kernel, target, opts).ast.ast is not scheduler.ast.ast:
+    if not follows_from_opts(scheduler):
         raise ValueError(f"pin: {scheduler!r} is not what its opts give, and only opts are stored")
     entry = database.blank_entry(kernel, target)._replace(opts=opts, pinned=True)
     if is_this_machine(target):
         if not (measured := measure(scheduler)).correct:
             raise CompileError(f"pin: {scheduler!r} fails its check: {measured.error}")
-        verdicts.approve(kernel, target, opts)
+        validate.approve(kernel, target, opts)
         entry = entry._replace(seconds=measured.seconds)
     database.store(entry)
 
@@ -136,8 +148,11 @@ def unpin(kernel: Kernel, target: Target | None = None) -> None:
 
 
 def save_kernel(kernel: Kernel | Scheduler, path: str | os.PathLike[str]) -> None:
-    """Writes a kernel as JSON. Of a Scheduler it writes the opts too."""
-    kernel_file.write(kernel if isinstance(kernel, Scheduler) else Scheduler(kernel), path)
+    """Writes a kernel as JSON. Given a Scheduler, it writes the opts too."""
+    scheduler = kernel if isinstance(kernel, Scheduler) else Scheduler(kernel)
+    if not follows_from_opts(scheduler):
+        warn_of_other_changes(scheduler, f"{path} holds another schedule")
+    kernel_file.write(scheduler, path)
 
 
 def load_kernel(path: str | os.PathLike[str]) -> Kernel:
@@ -158,8 +173,8 @@ def _scheduler(name: str, scheduler: Scheduler) -> Scheduler:
     return scheduler
 
 
-def _clock(name: str, scheduler: Scheduler) -> WorkerClock:
-    return WorkerClock(_scheduler(name, scheduler).ast.unscheduled, scheduler.target)
+def _measurer(name: str, scheduler: Scheduler) -> WorkerMeasurer:
+    return WorkerMeasurer(_scheduler(name, scheduler).ast.unscheduled, scheduler.target)
 
 
 def _or_default(target: Target | None) -> Target:

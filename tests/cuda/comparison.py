@@ -7,14 +7,13 @@ import os
 import numpy as np
 import pytest
 
-from tests.cuda import emulator
+from tools import cuda_emulator as emulator
+from uopc.codegen.cpu import lower, render, symbol_for
 from uopc.codegen.cuda import render_cuda
-from uopc.codegen.llvm import render, symbol_for
-from uopc.codegen.lower import lower
 from uopc.dtype import INDEX, dtypes, from_bfloat16_bits, storage_type, to_bfloat16_bits, to_bits
 from uopc.ir.kernel import length_of
 from uopc.opt import Scheduler, Target
-from uopc.runtime.compiler import Library, compile_object
+from uopc.runtime.cpu.llvm import Library, compile_object
 from uopc.runtime.cuda import nvrtc
 
 FULL = os.environ.get("UOPC_TEST_FULL") == "1"

@@ -7,7 +7,7 @@ from textwrap import dedent, indent
 
 import pytest
 
-from tests.cuda import driver
+from tools import cuda_driver as driver
 
 PRELUDE = '''
 import contextlib, ctypes, json, os, threading, traceback
@@ -208,5 +208,5 @@ def test_the_command_reaches_grandchildren():
         "import pycuda.driver as cuda; cuda.init(); exit(sum(cuda.Device(0).compute_capability()))"
     )
     outer = f"import subprocess, sys; exit(subprocess.call([sys.executable, '-c', {inner!r}]))"
-    command = [sys.executable, "-m", "tests.cuda.driver", "--arch", "sm_89", "-c", outer]
+    command = [sys.executable, "-m", "tools.cuda_driver", "--arch", "sm_89", "-c", outer]
     assert subprocess.run(command, cwd=driver.ROOT).returncode == 17

@@ -5,8 +5,8 @@ import platform
 import numpy as np
 import pytest
 
-from tests.cuda import emulator
-from tests.cuda.emulator import (
+from tools import cuda_emulator as emulator
+from tools.cuda_emulator import (
     DivergenceError,
     EmulationError,
     LaunchError,

@@ -1,4 +1,4 @@
-from tests import manual
+from tests.support import manual
 
 
 def test_the_examples_in_the_manual_run(stand_in):

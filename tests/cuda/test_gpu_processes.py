@@ -32,7 +32,7 @@ def test_importing_and_computing_on_the_cpu_touch_no_cuda(stand_in):
 import sys, uopc
 assert (uopc.Tensor.rand(3, device="CPU") + 2).sum().item() > 6
 print("pycuda" in sys.modules, "libnvrtc" in open("/proc/self/maps").read())
-from tests.cuda.driver.card import card
+from tools.cuda_driver.card import card
 print(dict(card.calls))
 """
     assert output_of(stand_in(code, env={"DEV": "CUDA"})) == "False False\n{}\n"
@@ -47,7 +47,7 @@ def test_no_driver():
 @pytest.mark.parametrize(
     ("before", "options", "advice"),
     [
-        ("import sys; sys.modules['pycuda'] = None", {}, "pycuda: pip install 'uopc[cuda]'"),
+        ("import sys; sys.modules['pycuda'] = None", {}, "pycuda: run pip install '.[cuda]'"),
         ("", {"devices": 0}, "check that nvidia-smi lists a GPU"),
         ("", {"driver": 11080}, "too old: it runs CUDA 11.8. Update it to 525"),
         (ONLY_NVRTC_13, {"arch": "sm_70"}, "no installed NVRTC compiles for sm_70"),

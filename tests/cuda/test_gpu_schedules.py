@@ -6,12 +6,12 @@ import random
 
 import pytest
 
-from tests import manual
 from tests.cuda.comparison import FULL, GPU, check, scheduled
 from tests.cuda.workloads import SMALL, attention
+from tests.support import manual
 from uopc.ir.kernel import is_unrolled, own_ranges, volume
 from uopc.opt import AxisType, Opt, OptError, OptOps
-from uopc.opt.gpu import alternatives, proposals, schedule_for_gpu
+from uopc.opt.gpu import alternatives, proposals, schedule
 
 # Stages that do not fit go to scratch memory, and blocks take several turns.
 CRAMPED = dataclasses.replace(GPU, shared_bytes=2048, blocks=3)
@@ -36,7 +36,7 @@ def random_schedule(kernel, rng):
     if from_nothing:
         scheduler = scheduled(kernel, target=target)
     else:
-        scheduler = rng.choice([schedule_for_gpu(kernel, target), *alternatives(kernel, target)])
+        scheduler = rng.choice([schedule(kernel, target), *alternatives(kernel, target)])
     wanted = rng.randint(2, 8) if from_nothing else rng.randint(0, 2)
     for _ in range(100):
         with contextlib.suppress(OptError):
@@ -59,7 +59,7 @@ def is_quick(scheduler):
 @pytest.mark.parametrize("name", SMALL)
 def test_the_heuristics_are_right_and_can_be_replayed(name):
     for kernel in SMALL[name]().kernels(GPU):
-        check(scheduler := schedule_for_gpu(kernel, GPU))
+        check(scheduler := schedule(kernel, GPU))
         assert scheduled(kernel, *scheduler.applied_opts).ast.ast is scheduler.ast.ast
 
 

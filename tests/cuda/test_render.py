@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pytest
 
-from tests.cuda import emulator
 from tests.cuda.comparison import (
     FULL,
     GPU,
@@ -18,6 +17,8 @@ from tests.cuda.comparison import (
     scheduled,
 )
 from tests.cuda.workloads import LARGE, SMALL, E, attention, places, product
+from tools import cuda_emulator as emulator
+from tools.cuda_driver import ptxas
 from uopc import Tensor, dtypes
 from uopc.codegen.cuda import render_cuda
 from uopc.dtype import VOID
@@ -26,8 +27,8 @@ from uopc.ir.kernel import Kernel, load, make_loops, make_range, param, store
 from uopc.ir.ops import ELEMENTARY, Axis, AxisType, Ops, Var
 from uopc.ir.uop import UOp
 from uopc.opt import Opt, OverLimit, Target, WrongAxisType
-from uopc.opt.gpu import schedule_for_gpu
-from uopc.rangeify.kernels import cut_into_kernels
+from uopc.opt.gpu import schedule
+from uopc.rangeify import cut_into_kernels
 from uopc.runtime.cuda import nvrtc
 
 UNARY = [Ops.NEG, Ops.ABS, Ops.FLOOR, Ops.CEIL, Ops.TRUNC, Ops.ROUND]
@@ -55,7 +56,7 @@ def every_op(dtype):
 def source_of(tensor, target=GPU):
     """Of the kernel that does the most work."""
     kernel = max(tensor.kernels(target), key=lambda each: each.flops)
-    return render_cuda(schedule_for_gpu(kernel, target).get_optimized_ast(), target).source
+    return render_cuda(schedule(kernel, target).get_optimized_ast(), target).source
 
 
 @pytest.mark.parametrize("dtype", dtypes.all, ids=lambda dtype: dtype.name)
@@ -99,7 +100,7 @@ def test_an_output_can_be_the_memory_of_an_input():
 
 def test_each_barrier_of_a_product_is_needed():
     (kernel,) = product(32, 64, 32).kernels(GPU)
-    cuda = check(schedule_for_gpu(kernel, GPU))
+    cuda = check(schedule(kernel, GPU))
     inputs, scalars, _ = reference(kernel, plain_values)
     barriers = list(re.finditer(r"__syncthreads\(\);", cuda.source))
     assert len(barriers) == 2
@@ -121,7 +122,7 @@ def test_more_blocks_than_a_grid_has_take_turns():
 
 def test_attention_keeps_one_row_of_scores_for_each_query():
     (kernel,) = attention(256, 8, heads=1).kernels(GPU)
-    cuda = check(schedule_for_gpu(kernel, GPU))
+    cuda = check(schedule(kernel, GPU))
     rows = 256 // cuda.grid[0]
     assert cuda.scratch_bytes == 0
     assert rows * 256 * 4 < cuda.shared_bytes < rows * 256 * 4 + 128 * 8 * 5
@@ -136,7 +137,7 @@ def test_scatters_and_scans_are_parallel():
     histogram = E(1000).scatter_reduce(0, places(50000), E(50000), "sum")
     for tensor in histogram, E(1 << 20).cumsum(), E(1 << 20).sum():
         kernel = max(tensor.kernels(GPU)[::-1], key=lambda k: (k.bytes_moved, len(k.order)))
-        cuda = render_cuda(schedule_for_gpu(kernel, GPU).get_optimized_ast(), GPU)
+        cuda = render_cuda(schedule(kernel, GPU).get_optimized_ast(), GPU)
         assert cuda.grid[0] >= 8
         assert cuda.block[0] >= 128
 
@@ -191,7 +192,7 @@ def test_shared_memory_depends_on_the_architecture():
 @pytest.mark.parametrize("name", LARGE if FULL else list(LARGE)[:9])
 def test_products_spill_nothing(name, arch):
     source = source_of(LARGE[name](), Target.cuda(arch))
-    assert nvrtc.resources(source, arch).spill_bytes == 0
+    assert ptxas.resources(source, arch).spill_bytes == 0
     is_16_bit = re.search("(half|bfloat16) (product|convolution)", name) is not None
     assert ("mma.sync" in source) == is_16_bit
 

@@ -7,16 +7,16 @@ import pytest
 
 from tests.cuda.comparison import GPU, check, needs_nvrtc, scheduled
 from tests.cuda.workloads import SMALL, E, gradient, product, some
+from tools.cuda_driver import ptxas
 from uopc import dtypes
 from uopc.opt import Opt, OverLimit, Target, WrongAxisType
-from uopc.opt.gpu import alternatives, schedule_for_gpu
-from uopc.runtime.cuda import nvrtc
+from uopc.opt.gpu import alternatives, schedule
 
 TF32 = Target.cuda("sm_80", tf32=True)
 
 
 def by_the_heuristics(tensor, target=GPU):
-    return check(schedule_for_gpu(tensor.kernels(target)[-1], target)).source
+    return check(schedule(tensor.kernels(target)[-1], target)).source
 
 
 @pytest.mark.parametrize(("turn_a", "turn_b"), list(itertools.product([False, True], repeat=2)))
@@ -50,7 +50,7 @@ def test_what_lies_past_a_symbolic_size_adds_nothing():
 
     n = some(50)
     a, b = (E(16, 50, dtype=dtypes.half)[:, :n] for _ in range(2))
-    scheduler = schedule_for_gpu((a @ b.T).kernels(GPU)[-1], GPU)
+    scheduler = schedule((a @ b.T).kernels(GPU)[-1], GPU)
     assert "mma.sync" in check(scheduler, nan_past_the_size).source
 
 
@@ -69,7 +69,7 @@ def test_float32_is_rounded_only_on_request():
 
 @needs_nvrtc
 def test_tf32_compiles():
-    assert nvrtc.resources(by_the_heuristics(product(40, 52, 24), TF32), "sm_80").spill_bytes == 0
+    assert ptxas.resources(by_the_heuristics(product(40, 52, 24), TF32), "sm_80").spill_bytes == 0
 
 
 def test_sm_75_has_shallower_instructions_and_none_for_bfloat16():
@@ -84,5 +84,5 @@ def test_their_axes_are_fixed():
     for opt in Opt.tc(), Opt.group(0, 2), Opt.padto(2, 16), Opt.merge(2):
         with pytest.raises(WrongAxisType):
             scheduler.apply_opt(opt)
-    with pytest.raises(WrongAxisType, match="product"):
+    with pytest.raises(WrongAxisType, match="matmul"):
         scheduled(E(64, 64).sum(1).kernels(GPU)[0], Opt.tc())

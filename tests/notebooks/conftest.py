@@ -4,12 +4,11 @@ import json
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 from selenium import webdriver
 
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
 
 
 @pytest.fixture

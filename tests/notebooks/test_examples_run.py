@@ -1,12 +1,12 @@
 """The example notebooks, in a real kernel."""
 
-from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from tests.support.paths import EXAMPLES
+
 # What the drawings of each must show, in order.
 DRAWN = {
     "tour": ["Graph", "kernel ·", "for ", "would run", "Profile"],

@@ -8,9 +8,9 @@ import pytest
 from selenium.webdriver import ActionChains
 
 import uopc
-from tests.awkward import NAME, awkward_profile
+from tests.support.awkward import NAME, awkward_profile
 from uopc import Tensor, jit
-from uopc.engine.records import ProfileData
+from uopc.engine.observe.records import ProfileData
 from uopc.viz.report import report_html
 
 

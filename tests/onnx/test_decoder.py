@@ -142,7 +142,7 @@ OBSERVERS = {
     ),
     "a mean over it": (
         {"tail": "m = ReduceMean<keepdims=0>(present, two_1) logits = Add(y, m)"},
-        r"node 'make_m' \(ReduceMean\), input 'present': it counts the places",
+        r"node 'make_m' \(ReduceMean\), input 'present': it counts the positions",
     ),
     "an output as long": (
         {"tail": "logits = Relu(weights)"},
@@ -199,6 +199,43 @@ def test_prefill_and_steps_are_proved_apart_and_share_the_past(test, phase):
     """
     with pytest.warns(UserWarning, match=f"each {phase} copies"):
         assert list(decode(model(tail)).declined) == [phase]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("op", ["Concat", "Attention"])
+def test_a_cache_of_16_bits_stays_so_and_gives_what_the_session_does(dtype, op):
+    attend = {
+        "Concat": """
+            present = Concat<axis=2>(past, new)
+            present_v = Concat<axis=2>(past_v, new)
+            y = Attention(large, present, present_v)
+        """,
+        "Attention": 'y, present, present_v = Attention(large, new, new, "", past, past_v)',
+    }
+    made = parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 24]>
+        decoder (int64[b, t] input_ids, {dtype}[b, 1, p, 8] past, {dtype}[b, 1, p, 8] past_v)
+            => ({dtype}[] y, {dtype}[b, 1, n, 8] present, {dtype}[b, 1, n, 8] present_v)
+        <int64[1] one = {{1}}> {{
+            x = Gather(table, input_ids)
+            heads = Unsqueeze(x, one)
+            large = Mul(heads, heads)
+            new = Sin(heads)
+            {attend[op]}
+        }}
+    """)
+    table = (300 * CONSTANTS["table"]).astype(dtype)  # Its squares overflow float16.
+    made.graph.initializer.append(numpy_helper.from_array(table, "table"))
+    decoder, session = onnx.Decoder(made, 8), onnx.InferenceSession(made)
+    past = dict.fromkeys(["past", "past_v"], np.zeros((1, 1, 0, 8), dtype))
+    for ids in [[3, 1, 4]], [[1]], [[5]]:
+        wanted, *presents = session.run(None, {"input_ids": ids} | past)
+        (got,), past = decoder.run(None, {"input_ids": ids}), dict(zip(past, presents, strict=True))
+        assert np.isfinite(wanted).all()
+        np.testing.assert_array_equal(got, wanted, strict=True)
+        np.testing.assert_array_equal(decoder.past()["past"], past["past"], strict=True)
+    assert decoder.declined == {}
+    assert {memory.dtype.name for memory in decoder._memory.values()} == {dtype}
 
 
 def test_later_tokens_and_prompts_compile_nothing():

@@ -3,21 +3,20 @@
 import fnmatch
 import os
 import re
-import runpy
 import warnings
-from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.case.node import collect_testcases
 
+from tools import make_onnx_coverage
+from uopc import Tensor
 from uopc.errors import GraphError
 from uopc.onnx import InferenceSession
-from uopc.onnx.schemas import NEWEST_OPSET
+from uopc.onnx.loading.schemas import NEWEST_OPSET
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "onnx.md").read_text("utf-8")
-COVERAGE = runpy.run_path(str(DOCS / "make_onnx_coverage.py"))
+PAGE = make_onnx_coverage.PAGE.read_text("utf-8")
 EXPLAINED = re.findall(r"`(test_[\w*]+)`", PAGE)
 # The refusals that the manual announces.
 UNSUPPORTED = re.compile(
@@ -52,6 +51,7 @@ def fault_in(case):
     except GraphError as error:
         return None if UNSUPPORTED.search(str(error)) else str(error)
     names, is_right = [value.name for value in case.model.graph.input], True
+    Tensor.manual_seed(0)  # Else a random op now and then draws just what the case expects.
     for inputs, outputs in case.data_sets:
         got = session.run(None, dict(zip(names, plain(inputs), strict=True)))
         is_right &= agree(got, plain(outputs), case)
@@ -72,6 +72,7 @@ def sampled(cases):
             yield case
 
 
+@pytest.mark.slow
 def test_node_cases_are_right_or_are_explained():
     with warnings.catch_warnings(action="ignore"):  # Some overflow on purpose.
         cases = collect_testcases()
@@ -87,4 +88,4 @@ def test_node_cases_are_right_or_are_explained():
 
 
 def test_the_table_of_operators_is_current():
-    assert COVERAGE["with_table"](PAGE) == PAGE, "run docs/make_onnx_coverage.py"
+    assert make_onnx_coverage.with_table(PAGE) == PAGE, "run: python -m tools.make_onnx_coverage"

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 
-from tests import manual
 from tests.onnx.models import model_of, normal
+from tests.support import manual
 from uopc import Tensor, nn
 
 RUNNING, TUNING = manual.blocks("onnx.md")

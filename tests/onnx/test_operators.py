@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from models import model_of, normal, session_of
 from onnx import TensorProto, helper
 
+from tests.onnx.models import model_of, normal, session_of
 from uopc import Tensor, onnx
 from uopc.errors import GraphError
 

@@ -9,7 +9,7 @@ import uopc
 from tests.onnx.models import model_of, normal, session_of
 from uopc import GlobalCounters, Tensor, nn, onnx
 from uopc.cli import main
-from uopc.engine.template import Template
+from uopc.engine.bound_plan import BoundPlan
 from uopc.errors import GraphError
 
 TWO = """g (float[N, 2] x, float[N, 2] z) => (float[N, 2] sum, int64[2] shape) {
@@ -40,8 +40,10 @@ ENCODER = """g (float[B, T, 8] x) => (float[B, T, 8] y)
 @pytest.fixture
 def replays(monkeypatch):
     """The plan of each native replay."""
-    plans, run = [], Template.run
-    monkeypatch.setattr(Template, "run", lambda self, *rest: plans.append(self) or run(self, *rest))
+    plans, run = [], BoundPlan.run
+    monkeypatch.setattr(
+        BoundPlan, "run", lambda self, *rest: plans.append(self) or run(self, *rest)
+    )
     return plans
 
 
@@ -66,6 +68,53 @@ def test_a_session_describes_and_picks_its_outputs():
         shape, total = session.run(["shape", "sum"], {"x": x, "z": x})
         assert shape.tolist() == [rows, 2]
         np.testing.assert_array_equal(total, 2 * x, strict=True)
+
+
+def session_with(**arguments):
+    return onnx.InferenceSession(model_of(TWO), **arguments)
+
+
+CPU = "CPUExecutionProvider"
+IGNORED = {
+    "'intra_op_threads': is it 'intra_op_num_threads'": lambda options: setattr(
+        options, "intra_op_threads", 1
+    ),
+    "enable_profiling=True": lambda options: setattr(options, "enable_profiling", True),
+    "optimized_model_filepath='m'": lambda options: setattr(
+        options, "optimized_model_filepath", "m"
+    ),
+    "is it 'session.disable_prepacking'": lambda options: options.add_session_config_entry(
+        "session.disable_prepaking", "1"
+    ),
+    "run option terminate=True": lambda _: setattr(onnx.RunOptions(), "terminate", True),
+    "run option 'log_level'": lambda _: setattr(onnx.RunOptions(), "log_level", 1),
+    "argument 'provider'": lambda _: session_with(provider=[CPU]),
+    "device_id=1": lambda _: session_with(providers=[(CPU, {"device_id": 1})]),
+    "device_id=2": lambda _: session_with(providers=[CPU], provider_options=[{"device_id": "2"}]),
+    "device_id=3": lambda _: onnx.backend.prepare(model_of(TWO), "CPU:3"),
+    "provider option 'gpu_mem_limit'": lambda _: session_with(
+        providers=[(CPU, {"gpu_mem_limit": 1})]
+    ),
+    "argument 'threads'": lambda _: onnx.backend.is_compatible(model_of(TWO), threads=1),
+}
+
+
+@pytest.mark.parametrize("message", IGNORED)
+def test_an_option_without_effect_warns_at_the_line_that_sets_it(message):
+    with pytest.warns(UserWarning, match=f"uopc ignores .*{message}") as caught:
+        IGNORED[message](onnx.SessionOptions())
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_hints_and_options_that_are_off_do_not_warn():
+    options = onnx.SessionOptions(inter_op_num_threads=2)
+    options.enable_cpu_mem_arena = options.enable_profiling = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    onnx.RunOptions().log_severity_level = 3
+    providers = [(CPU, {"device_id": 0, "arena_extend_strategy": "kSameAsRequested"})]
+    session = session_with(sess_options=options, providers=providers, disabled_optimizers=[])
+    assert session.get_session_options().enable_profiling is False
 
 
 @pytest.mark.parametrize(
@@ -124,6 +173,34 @@ def test_fifty_lengths_take_three_plans_and_each_run_is_one_replay(replays, posi
     assert len(set(replays)) <= 3
     with pytest.raises(GraphError, match="Add"):
         session.run(None, {"x": normal(2, positions + 1, 8)})
+
+
+@pytest.mark.parametrize(
+    ("node", "shapes"),
+    [
+        ("Attention(a, a, a)", lambda n: [(1, 2, 3, n)]),  # The scale follows from the depth.
+        ("Attention <softcap = 2.0> (a, b, b)", lambda n: [(1, 2 * n, 3, 4), (1, n, 3, 4)]),
+        ("RotaryEmbedding(a, b, b)", lambda n: [(1, 2, 3, 2 * n), (1, 3, n)]),
+        ("com.microsoft.Attention <num_heads = 1> (a, b)", lambda n: [(1, 3, 4), (4, 3 * n)]),
+        (
+            "com.microsoft.MultiHeadAttention <num_heads = 1, unidirectional = 1> (a, b, b)",
+            lambda n: [(1, n, 4), (1, 6, 4)],  # A single query sees every key.
+        ),
+    ],
+)
+def test_a_size_that_varies_counts_by_its_value(node, shapes):
+    def named(place):
+        sizes = zip(shapes(2)[place], shapes(3)[place], strict=True)
+        return ", ".join(str(a) if a == b else f"size{a}" for a, b in sizes)
+
+    names = "ab"[: len(shapes(2))]
+    inputs = ", ".join(f"float[{named(place)}] {name}" for place, name in enumerate(names))
+    text = f"g ({inputs}) => (y) {{ y = {node} }}"
+    session = session_of(text, 23)
+    for size in 2, 3, 5, 1:
+        feeds = dict(zip(names, [normal(*shape) for shape in shapes(size)], strict=True))
+        (wanted,) = session_of(text, 23).run(None, feeds)  # A first run has fixed sizes.
+        np.testing.assert_allclose(session.run(None, feeds)[0], wanted, 1e-5, 1e-5)
 
 
 def test_a_plan_is_split_once_where_shapes_depend_on_data(replays):
@@ -250,3 +327,13 @@ def test_scans_sequences_and_optionals():
     assert sums.tolist() == [[10, 11], [20, 22]]
     assert [end.tolist() for end in ends] == [[1, 2], [11, 22]]
     assert session.run(None, {"rows": rows, "start": [1, 1]})[0].tolist() == [[11, 12], [21, 23]]
+
+
+def test_a_backward_slice_from_before_the_start_of_a_varying_axis():
+    constants = {"start": [-5], "end": [-(2**62)], "axis": [0], "step": [-1]}
+    session = session_of(
+        "g (float[n] x) => (y) { y = Slice(x, start, end, axis, step) }",
+        **{name: np.int64(value) for name, value in constants.items()},
+    )
+    results = [session.run(None, {"x": np.arange(n, dtype=np.float32)})[0] for n in (8, 7, 4)]
+    assert [y.tolist() for y in results] == [[3, 2, 1, 0], [2, 1, 0], [0]]

@@ -6,7 +6,8 @@ from operator import methodcaller
 import numpy as np
 import torch
 import torch.nn.functional as F
-from table import (
+
+from tests.peers.table import (
     ALL,
     DOUBLE,
     FLOATS,
@@ -22,7 +23,6 @@ from table import (
     row,
     values,
 )
-
 from uopc import dtypes
 
 EDGES = [

@@ -5,8 +5,8 @@ from operator import methodcaller
 import numpy as np
 import torch
 import torch.nn.functional as F
-from table import ALL, DOUBLE, INF, NAN, refusal, row, values
 
+from tests.peers.table import ALL, DOUBLE, INF, NAN, refusal, row, values
 from uopc import Tensor
 
 TYPES = ("float32", "bfloat16", "int64", "bool")
@@ -68,7 +68,13 @@ same_call("tril", (3, 3))
 row("tril diag", lambda x: (x.tril(), x[0].diag()), values([[INF, NAN], [NAN, 1]]))
 row("T", lambda x: x.T, (2, 3), dtypes=ALL)
 row("reshape", lambda x: x.permute(1, 0, 2).reshape(6, 4).T.flatten(), (2, 3, 4))
-row("repeat_interleave", lambda x, n: x.repeat_interleave(n, 1), (2, 3), np.array([2, 0, 1]))
+row(
+    "repeat_interleave",
+    lambda x, n: x.repeat_interleave(n, 1),
+    (2, 3),
+    np.array([2, 0, 1]),
+    reads=True,
+)
 row("unfold", lambda x: x.unfold(0, 3, 1).unfold(1, 2, 2) ** 3, (5, 5), dtypes=DOUBLE, order=3)
 row("shrink", lambda x: x.shrink(((1, 3), None)), (4, 3), theirs=lambda x: x[1:3], dtypes=TYPES)
 row("shrink_to", lambda x: x.shrink_to(None, 2), (4, 3), theirs=lambda x: x[:, :2])

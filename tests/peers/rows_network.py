@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from table import DOUBLE, FLOATS, INF, NAN, SINGLE, WIDE, between, refusal, row, values
 
+from tests.peers.table import DOUBLE, FLOATS, INF, NAN, SINGLE, WIDE, between, refusal, row, values
 from uopc import Tensor
 
 

@@ -3,8 +3,20 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from table import DOUBLE, FLOATS, INF, INTS, NAN, NUMBERS, WIDE, elsewhere, refusal, row, values
 
+from tests.peers.table import (
+    DOUBLE,
+    FLOATS,
+    INF,
+    INTS,
+    NAN,
+    NUMBERS,
+    WIDE,
+    elsewhere,
+    refusal,
+    row,
+    values,
+)
 from uopc import Tensor
 
 EDGES = values([[1, INF, 0], [NAN, 1, 2], [-INF, 0, 1]])
@@ -134,11 +146,11 @@ for shape, dtypes in ((2, 6, 5), WIDE), ((2, 4), DOUBLE), ((17, 16), DOUBLE):
         dtypes=dtypes,
         order=0,
     )
-elsewhere("newton_schulz", "test_nn_products.py")
-elsewhere("kernels", "test_nn_products.py")
-elsewhere("explain", "test_explain.py")
+elsewhere("newton_schulz", "nn/test_products.py")
+elsewhere("kernels", "nn/test_products.py")
+elsewhere("explain", "engine/observe/test_explain.py")
 elsewhere(
     "manual_seed rand rand_like randn randn_like randint randperm normal uniform scaled_uniform "
     "glorot_uniform kaiming_uniform kaiming_normal multinomial dropout",
-    "test_nn_random.py",
+    "nn/test_random.py",
 )

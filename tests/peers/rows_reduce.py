@@ -5,7 +5,20 @@ from operator import methodcaller
 import numpy as np
 import torch
 import torch.nn.functional as F
-from table import ALL, DOUBLE, FLOATS, INF, NAN, NUMBERS, WIDE, between, refusal, row, values
+
+from tests.peers.table import (
+    ALL,
+    DOUBLE,
+    FLOATS,
+    INF,
+    NAN,
+    NUMBERS,
+    WIDE,
+    between,
+    refusal,
+    row,
+    values,
+)
 
 EDGES = values([[1, NAN, 3, NAN], [-INF, -INF, -INF, -INF], [INF, 2, -INF, 0], [-INF, 1, 2, 1e4]])
 TIES = values([[1, 3, 3, 0], [2, 2, 2, 2], [0, 5, 0, 1], [-1, 0, 4, 4]])

@@ -16,8 +16,10 @@ import numpy as np
 import pytest
 import torch
 
-from uopc import Tensor, jit
+from uopc import Tensor, Variable, jit
 from uopc.errors import JitError
+from uopc.ir.symbolic import evaluate
+from uopc.tensor.pad_to_bound import with_equal_shape
 
 NAN, INF = math.nan, math.inf
 SINGLE, DOUBLE, HALVES = ("float32",), ("float64",), ("float16", "bfloat16")
@@ -41,16 +43,18 @@ class Row(NamedTuple):
     dtype: str
     order: int
     tolerance: float | None
+    reads_a_value: bool = False  # As it must, to know its shape. Then `jit` has to refuse it.
 
 
-def row(names, ours, *inputs, theirs=None, dtypes=SINGLE, order=1, tolerance=None):
+def row(names, ours, *inputs, theirs=None, dtypes=SINGLE, order=1, tolerance=None, reads=False):
     """Compares `ours` with `theirs` (by default the same function), and gradients up to `order`.
 
     `names` are the methods that it covers, with spaces between. Results may be sequences.
     """
     COVERED.update(names.split())
     for dtype in dtypes:
-        ROWS.append(Row(names.split()[0], ours, theirs or ours, inputs, dtype, order, tolerance))
+        name = names.split()[0]
+        ROWS.append(Row(name, ours, theirs or ours, inputs, dtype, order, tolerance, reads))
 
 
 def refusal(name, ours, *inputs, theirs=None, dtype="float32"):
@@ -106,7 +110,7 @@ def _assert_same(what, ours, theirs, tolerance):
     ours[0].realize(*ours[1:])
     for place, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
         label, name = f"{what} {place}", str(expected.dtype).removeprefix("torch.")
-        assert got.shape == tuple(expected.shape), label
+        assert tuple(map(evaluate, got.shape)) == tuple(expected.shape), label
         if name == "int64":  # PyTorch's indices and integer sums; here they may be narrower.
             assert got.dtype.is_int, label
         else:
@@ -118,13 +122,22 @@ def _assert_same(what, ours, theirs, tolerance):
             np.testing.assert_array_equal(got.numpy(), expected.numpy(), err_msg=label)
 
 
+def _symbolic(x, fixed_axis=None):
+    """Each axis of 2 or more gets a Variable with room to spare. Equal sizes share one."""
+    shape = [Variable(f"n{n}", 1, n + 3).bind(n) if n > 1 else n for n in x.shape]
+    if fixed_axis is not None:
+        shape[fixed_axis] = x.shape[fixed_axis]
+    return with_equal_shape(x.detach().clone(), tuple(shape)).requires_grad_(x.requires_grad)
+
+
 def _gradients(results, peers, inputs, peer_inputs, rng):
     """Of a randomly weighted sum of the results, in both libraries. Empty if there are none."""
     total = peer_total = None
     for result, peer in zip(results, peers, strict=True):
         if peer.requires_grad:
             weight = torch.tensor(rng.uniform(0.5, 1.5, tuple(peer.shape))).to(peer.dtype)
-            part, peer_part = (result * Tensor(weight)).sum(), (peer * weight).sum()
+            own_weight = with_equal_shape(Tensor(weight), result.shape)
+            part, peer_part = (result * own_weight).sum(), (peer * weight).sum()
             total = part if total is None else total + part
             peer_total = peer_part if peer_total is None else peer_total + peer_part
     if total is None:
@@ -135,9 +148,13 @@ def _gradients(results, peers, inputs, peer_inputs, rng):
     return total.gradient(*inputs), list(expected)
 
 
-def compare(case):
+def compare(case, symbolic=False):
     rng = np.random.default_rng(0)
     inputs, peer_inputs = _made(case, rng)
+    if symbolic and case.name.startswith("conv"):  # The weight and the channels must be fixed.
+        inputs[0] = _symbolic(inputs[0], 1 - inputs[1].ndim)
+    elif symbolic:
+        inputs = [*map(_symbolic, inputs)]
     ours, theirs = _listed(case.ours(*inputs)), _listed(case.theirs(*peer_inputs))
     _assert_same("result", ours, theirs, case.tolerance)
     inputs = [x for x in inputs if x.requires_grad]
@@ -159,10 +176,11 @@ def compare_jitted(case):
         return _listed(case.ours(*inputs))
 
     inputs, _ = _made(case, np.random.default_rng(0))
-    try:
-        results = [call(*inputs) for _ in range(3)][-1]
-    except JitError:
-        pytest.skip("the operation reads a value")
+    if case.reads_a_value:
+        with pytest.raises(JitError, match="cannot read"):
+            call(*inputs)
+        return
+    results = [call(*inputs) for _ in range(3)][-1]
     assert len(traces) == 1
     for got, expected in zip(results, _listed(case.ours(*inputs)), strict=True):
         np.testing.assert_allclose(got.numpy(), expected.numpy(), 1e-5, 1e-5)

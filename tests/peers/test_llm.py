@@ -9,10 +9,13 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from examples import finetune
+from tests.support.vocabularies import KINDS, SPECIAL, scripted
 from uopc import Tensor, dtypes, llm, nn, no_grad
+from uopc.decode.sampling import token_weights
+from uopc.llm import Tokenizer
 from uopc.llm.architecture import Architecture
-from uopc.llm.rope import frequencies
-from uopc.llm.sampling import weights_of
+from uopc.llm.checkpoint import Checkpoint
+from uopc.llm.rope_scaling import frequencies
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 SIZES = {
@@ -134,11 +137,90 @@ def test_default_thetas_match():
         assert rope.get("full_attention", rope)["rope_theta"] == theta, family
 
 
+@pytest.mark.parametrize("family", TINY)
+def test_absent_sizes_take_the_defaults_of_their_family(family):
+    ours, theirs = Architecture({"model_type": family}), AutoConfig.for_model(family)
+    for field, keys in llm.config.ALIASES.items():
+        if stated := [x for key in keys if (x := getattr(theirs, key, None)) is not None]:
+            assert getattr(ours.config, field) == stated[0], field
+    assert ours.head_dim == getattr(theirs, "head_dim", ours.head_dim)
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_any_key_may_be_absent(family, tmp_path):
+    """Where `transformers` then runs the weights that there are, uopc gives the same logits."""
+    epsilon = {"layer_norm_epsilon" if family == "gpt2" else "rms_norm_eps": 0.01}
+    peer, ids = tiny(family, tmp_path, **TINY[family], **epsilon), [[3, 9, 4, 4, 60, 7, 1]]
+    whole, compared = json.loads((path := tmp_path / "config.json").read_text()), []
+    large = "hidden_size", "n_embd", "num_hidden_layers", "n_layer"  # Gigabytes, by default.
+    for key in whole.keys() - {"model_type", *large}:
+        path.write_text(json.dumps({k: v for k, v in whole.items() if k != key}))
+        try:
+            theirs, report = type(peer).from_pretrained(tmp_path, output_loading_info=True)
+            theirs(torch.tensor(ids))
+        except Exception:
+            continue
+        if not any(report.values()):
+            assert_same_logits(llm.load(tmp_path), theirs, ids, 1e-4)
+            compared.append(key)
+    assert {*epsilon} < {*compared}
+
+
+def test_an_outer_trained_length_overrides_that_of_the_rope(tmp_path):
+    peer = tiny("qwen3", tmp_path, **TINY["qwen3"])
+    document = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(document | {"original_max_position_embeddings": 2000}))
+    theirs = type(peer).from_pretrained(tmp_path)
+    assert_same_logits(llm.load(tmp_path), theirs, [[*range(30)]], 1e-4)
+
+
+NEW = len(SPECIAL) + len(KINDS["byte fallback"][0])
+STRIPPING = {"content": "<x>", "lstrip": True, "rstrip": True}
+
+
+@pytest.mark.parametrize(
+    ("options", "files"),
+    [
+        ({"added_tokens_decoder": {NEW + 1: {"content": "<y>"}, NEW: STRIPPING}}, {}),
+        ({"added_tokens_decoder": {3: {"content": "<|turn|>", "rstrip": True}}}, {}),
+        ({"added_tokens_decoder": {}, "pad_token": "<x>"}, {"added_tokens": {"<y>": NEW}}),
+        ({"pad_token": "<x>"}, {"added_tokens": {"<y>": NEW + 1, "<x>": NEW}}),
+        ({"additional_special_tokens": ["<x>"], "pad_token": "<y>", "eos_token": "b"}, {}),
+        ({"extra_special_tokens": {"tool_token": "<x>"}, "image_token": "<y>"}, {}),
+        ({"bos_token": "<y>"}, {"special_tokens_map": {"bos_token": STRIPPING}}),
+        ({}, {"special_tokens_map": {"additional_special_tokens": ["<y>", "<x>"]}}),
+    ],
+)
+def test_added_tokens_match(tmp_path, options, files):
+    for name, content in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    template = "{{ bos_token }}{{ tool_token }}{{ messages[0].content }}{{ pad_token }}"
+    ours = scripted(tmp_path, chat_template=template, **options).tokenizer
+    theirs, text = AutoTokenizer.from_pretrained(tmp_path), "a <x> b<y> c<|turn|> d"
+    assert ours.encode(text) == (ids := theirs.encode(text))
+    assert "".join(ours.pieces(ids)) == theirs.decode(ids, skip_special_tokens=True)
+    chat = [{"role": "user", "content": text}]
+    assert ours.render_chat(chat) == theirs.apply_chat_template(chat, tokenize=False)
+
+
+def test_a_real_template_continues_a_message_alike():
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well, "}]
+    theirs = AutoTokenizer.from_pretrained(SMOL).apply_chat_template
+    ours = Tokenizer(Checkpoint(SMOL), "llama").render_chat(chat, continue_final_message=True)
+    assert ours == theirs(chat, tokenize=False, continue_final_message=True)
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "openai/whisper-tiny"])
+def test_real_models_of_other_kinds_are_refused_as_such(name):
+    with pytest.raises(ValueError, match=r"the architecture '(t5|whisper)' is unsupported"):
+        llm.load(name)
+
+
 def test_sampling_keeps_the_same_tokens():
     logits = torch.randn(3, 5000, generator=torch.manual_seed(0)) * 3
     expected = transformers.TopKLogitsWarper(300)(None, logits / 0.7)
     expected = transformers.TopPLogitsWarper(0.9)(None, expected).softmax(1)
-    weights = weights_of(Tensor(logits), Tensor([0.7]), Tensor([300.0]), Tensor([0.9])).numpy()
+    weights = token_weights(Tensor(logits), Tensor([0.7]), Tensor([300.0]), Tensor([0.9])).numpy()
     np.testing.assert_allclose(weights / weights.sum(1, keepdims=True), expected, rtol=1e-4)
 
 

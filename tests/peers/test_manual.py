@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench.onnx_decode import export
-from tests import manual
+from tests.support import manual
 
 
 def test_the_example_of_language_models(capsys):

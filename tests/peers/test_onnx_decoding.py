@@ -4,7 +4,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from onnx import numpy_helper, parser
+from onnx import load, numpy_helper, parser, save
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench.onnx_decode import export, peer_tokens
@@ -58,6 +59,26 @@ def test_exports_from_pytorch(tmp_path, kind, attention, positions, heads):
     peer, decoder = compare(path, (5, 1, 1, 3, 1), np.s_[1, :2], (heads, 8))
     if positions:
         assert list(decoder.generate([5, 9, 2], 20)) == list(peer_tokens(peer, [5, 9, 2], 20))
+
+
+@pytest.mark.parametrize("exporter", ["PyTorch", "onnxruntime's converter"])
+def test_float16_with_large_activations(tmp_path, exporter):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("llama", **SIZES, num_key_value_heads=2)
+    model, path = AutoModelForCausalLM.from_config(config), str(tmp_path / "model.onnx")
+    model.model.embed_tokens.weight.data[:, 5] = 300  # Its square overflows float16.
+    model.model.embed_tokens.weight.data *= 4
+    export(model.half() if exporter == "PyTorch" else model, path)
+    if exporter != "PyTorch":
+        save(convert_float_to_float16(load(path)), path)
+    peer, decoder = onnxruntime.InferenceSession(path), onnx.Decoder(path, 32)
+    ids = np.array([[5, 9, 2]])
+    feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "position_ids": np.arange(3)[None]}
+    past = {x.name: np.zeros((1, 2, 0, 8), "e") for x in peer.get_inputs() if x.name not in feeds}
+    (wanted,) = peer.run(["logits"], feeds | past)
+    assert wanted.std() > 0.1
+    np.testing.assert_allclose(decoder.run(None, feeds)[0], wanted, 5e-3, 5e-3, strict=True)
+    assert decoder.declined == {}
 
 
 FUSED = {

@@ -1,11 +1,11 @@
 """Real ONNX models against onnxruntime."""
 
-import exports
 import numpy as np
 import onnxruntime
 
+from tests.peers import exports
 from uopc import onnx
-from uopc.engine.template import Template
+from uopc.engine.bound_plan import BoundPlan
 
 
 def pairs_of_outputs(model, feeds):
@@ -19,8 +19,8 @@ def assert_alike(model, feeds, tolerance=1e-4):
 
 
 def test_minilm_takes_fifty_lengths_with_three_plans(monkeypatch):
-    plans, run = set(), Template.run
-    monkeypatch.setattr(Template, "run", lambda self, *rest: plans.add(self) or run(self, *rest))
+    plans, run = set(), BoundPlan.run
+    monkeypatch.setattr(BoundPlan, "run", lambda self, *rest: plans.add(self) or run(self, *rest))
     assert_alike(exports.minilm(), [exports.sentences(1, n) for n in range(2, 152, 3)])
     assert len(plans) <= 3
 

@@ -8,8 +8,8 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
-from onnx_draws import FAMILIES, Dice
 
+from tests.peers.onnx_draws import FAMILIES, Dice
 from uopc.onnx import InferenceSession
 
 DRAWS = int(os.environ.get("ONNX_DRAWS", "16"))

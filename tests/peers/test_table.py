@@ -1,16 +1,19 @@
 """Runs the rows of every rows_*.py file."""
 
 import importlib
+import re
 from pathlib import Path
 
 import pytest
-import table
 import torch
 
+from tests.peers import table
+from tests.support.guard_pages import guard_allocations
 from uopc import Tensor
+from uopc.errors import ShapeError
 
 for path in sorted(Path(__file__).parent.glob("rows_*.py")):
-    importlib.import_module(path.stem)
+    importlib.import_module(f"tests.peers.{path.stem}")
 
 
 def label(case):
@@ -25,6 +28,30 @@ def test_matches_torch(case):
 @pytest.mark.parametrize("case", [row for row in table.ROWS if row.dtype == "float32"], ids=label)
 def test_replays_under_jit(case):
     table.compare_jitted(case)
+
+
+# Some rows of these cannot be built with symbolic sizes. Those that can must still be right.
+NEED_FIXED_SIZES = {
+    "bitcast", "diag", "diagonal", "einsum", "qr", "repeat_interleave",
+    "scaled_dot_product_attention", "svd",
+}  # fmt: skip
+MEET_A_FIXED_OPERAND = {
+    "binary_crossentropy_logits", "cross_entropy", "empty", "getitem", "nll_loss", "setitem",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", [row for row in table.ROWS if row.dtype == "float32"], ids=label)
+def test_takes_symbolic_sizes(case, monkeypatch):
+    for side in 0, 1:
+        guard_allocations(monkeypatch, side)
+        try:
+            table.compare(case, symbolic=True)
+        except (ShapeError, IndexError) as error:
+            reason = "fixed sizes" if case.name in NEED_FIXED_SIZES else r"\bn\d"
+            is_known = case.name in NEED_FIXED_SIZES | MEET_A_FIXED_OPERAND
+            if is_known and re.search(reason, str(error)):
+                pytest.xfail(str(error))
+            raise
 
 
 @pytest.mark.parametrize("case", table.REFUSALS, ids=label)

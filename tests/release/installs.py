@@ -21,6 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 ASSETS = ["uopc/py.typed", "uopc/viz/drawings.css", "uopc/viz/report.css", "uopc/viz/report.js"]
+ASSETS += ["uopc/runtime/cpu/launch.ll", "uopc/runtime/cpu/thread_pool.ll"]
 # What must fail without an extra: a line of Python, a command, and variables for both.
 WITHOUT = {
     "onnx": ("from uopc import onnx", ["uopc", "run", "model.onnx"], {}),
@@ -110,7 +111,7 @@ def use(environment):
 
 def miss_extras(environment):
     for extra, (code, command, variables) in WITHOUT.items():
-        advice = f"pip install 'uopc[{extra}]'"
+        advice = f"pip install '.[{extra}]' in a clone of uopc"
         environment.expect(advice, "python", "-c", code, fails=True, **variables)
         said = environment.expect(advice, *command, fails=True, **variables)
         if command[0] == "uopc" and "Traceback" in said:

@@ -1,7 +1,5 @@
 """The `uopc` command. Each subcommand is a module with `add_arguments` and `run`."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib
@@ -11,8 +9,6 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from uopc.errors import UopcError
-
-__all__ = ["main"]
 
 _COMMANDS = {
     "doctor": "report what this machine offers, and run a small kernel on each device",

@@ -1,7 +1,5 @@
 """Named arrays in .npy, .npz and safetensors files, for the commands that run models."""
 
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from uopc.files import replacing
 from uopc.nn.state import safe_load, safe_save
 from uopc.tensor import Tensor
+from uopc.util.files import replacing
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
-_MOST_ARRAYS, _LARGEST_UNPACKED_BYTES = 1 << 16, 16 << 30
+_MAX_ARRAYS, _MAX_UNPACKED_BYTES = 1 << 16, 16 << 30
 
 
 def read_inputs(words: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
@@ -22,15 +20,14 @@ def read_inputs(words: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     unnamed = []
     for word in words:
-        name, _, path = (
-            ("", "", word) if Path(word).exists() or "=" not in word else word.partition("=")
-        )
+        has_name = not Path(word).exists() and "=" in word
+        name, path = word.split("=", 1) if has_name else ("", word)
         arrays = _read(Path(path))
-        if name and len(arrays) != 1 and name not in arrays:
-            raise ValueError(f"{path} has {list(arrays)}, and none of them is {name!r}")
-        for key, array in (
-            {name: arrays.get(name, next(iter(arrays.values())))} if name else arrays
-        ).items():
+        if name:
+            if len(arrays) != 1 and name not in arrays:
+                raise ValueError(f"{path} has {list(arrays)}, and none of them is {name!r}")
+            arrays = {name: arrays.get(name, next(iter(arrays.values())))}
+        for key, array in arrays.items():
             if key in found:
                 raise ValueError(f"the input {key!r} is given twice")
             if key:
@@ -59,15 +56,13 @@ def _read(path: Path) -> dict[str, Any]:
 def _unpacked(archive: Any) -> dict[str, Any]:
     """A small archive can stand for more than fits in memory."""
     sizes = [member.file_size for member in archive.zip.infolist()]
-    if len(sizes) > _MOST_ARRAYS or sum(sizes) > _LARGEST_UNPACKED_BYTES:
-        raise ValueError(
-            f"it has over {_MOST_ARRAYS} arrays or {_LARGEST_UNPACKED_BYTES >> 30} GiB"
-        )
+    if len(sizes) > _MAX_ARRAYS or sum(sizes) > _MAX_UNPACKED_BYTES:
+        raise ValueError(f"it has over {_MAX_ARRAYS} arrays or {_MAX_UNPACKED_BYTES >> 30} GiB")
     return dict(archive)
 
 
 def check_output(path: Path, names: Sequence[str]) -> None:
-    """Before any work is done."""
+    """Raises before the model runs, if `write_outputs` would fail for this path."""
     if _suffix_of(path) == ".npy" and len(names) != 1:
         raise ValueError(f"a .npy file holds one array, not {list(names)}: use .npz")
     if not path.resolve().parent.is_dir():

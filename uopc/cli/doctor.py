@@ -1,7 +1,5 @@
 """`uopc doctor`: what this machine offers, and whether a kernel runs on each device."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.metadata
 import os
@@ -10,7 +8,7 @@ from collections.abc import Callable
 
 from uopc import settings
 from uopc.errors import CompileError, UopcError
-from uopc.runtime.compiler import compiler_version
+from uopc.runtime.cpu.llvm import compiler_version
 from uopc.runtime.cuda import nvrtc
 from uopc.runtime.cuda.driver import gpu
 from uopc.target import KIB, Target

@@ -1,14 +1,12 @@
 """`uopc ir`: prints the decoder IR of a config, or of a saved IR."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 
-from uopc.engine.documents import read_json
 from uopc.llm import DecoderIR, ModelConfig
-from uopc.llm.checkpoint import Source
+from uopc.llm.checkpoint import Checkpoint, is_gguf
 from uopc.llm.ir import from_document
+from uopc.util.json_files import read_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _read(name: str) -> DecoderIR:
     path = Path(name)
-    if path.is_dir() or not (path.exists() or path.suffix == ".json"):
-        path = Source(name).require("config.json")
+    if path.is_dir() or is_gguf(path) or not (path.exists() or path.suffix == ".json"):
+        path = Checkpoint(name).require("config.json")
     document = read_json(path)
     if isinstance(document, dict) and {"config", "nodes"} <= document.keys():
         return from_document(document, path)

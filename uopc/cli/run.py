@@ -1,7 +1,5 @@
 """`uopc run`: runs a saved Program or an ONNX model on arrays in files."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 
@@ -11,19 +9,16 @@ from uopc.tensor import Tensor, no_grad
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a .onnx file, or what Program.save wrote")
-    parser.add_argument(
-        "inputs", nargs="*", metavar="INPUT",
-        help="NAME=FILE, a .npz or .safetensors file of named arrays, or a .npy for the next input",
-    )  # fmt: skip
-    parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE",
-        help="a .npy, .npz or .safetensors file (default: print the outputs)",
-    )  # fmt: skip
-    parser.add_argument("--graph", help="needed if there are several and none is 'forward'")
-    parser.add_argument("--params", type=Path, metavar="FILE", help="what save_params wrote")
-    parser.add_argument("--dim", action="append", default=[], type=_dim, metavar="NAME=SIZE")
-    parser.add_argument("--seed", type=int, default=0, help="for parameters that are not loaded")
+    add = parser.add_argument
+    inputs = "NAME=FILE, a .npz or .safetensors file of named arrays, or a .npy for the next input"
+    output = "a .npy, .npz or .safetensors file (default: print the outputs)"
+    add("model", type=Path, help="a .onnx file, or what Program.save wrote")
+    add("inputs", nargs="*", metavar="INPUT", help=inputs)
+    add("-o", "--output", type=Path, metavar="FILE", help=output)
+    add("--graph", help="needed if there are several and none is 'forward'")
+    add("--params", type=Path, metavar="FILE", help="what save_params wrote")
+    add("--dim", action="append", default=[], type=_dim, metavar="NAME=SIZE")
+    add("--seed", type=int, default=0, help="for parameters that are not loaded")
 
 
 def _dim(word: str) -> tuple[str, int]:

@@ -1,14 +1,13 @@
 """`uopc tuning`: manages the database of search results."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path
 
 from uopc import tuning
-from uopc.engine import database, kernel_file
-from uopc.engine.documents import write_document
+from uopc.engine import kernel_file
+from uopc.engine.autotune import database
+from uopc.util.json_files import write_document
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +39,8 @@ def _list(arguments: argparse.Namespace) -> None:
         if number == 0 or entry.target != entries[number - 1].target:
             print(f"\n{entry.target}\n{'kernel':{8 + 2 + width}}  {'us':>9}  {'gain':>5}  opts")
         time = "" if entry.seconds is None else f"{entry.seconds * 1e6:.1f}"
-        timed = entry.seconds and entry.heuristic_seconds
-        gain = f"{(entry.heuristic_seconds or 0) / (entry.seconds or 1):.2f}" if timed else ""
+        before, after = entry.heuristic_seconds, entry.seconds
+        gain = f"{before / after:.2f}" if before and after else ""
         opts = "(heuristic)" if entry.opts is None else " ".join(map(str, entry.opts))
         note = " (pinned)" * entry.pinned + " (at the roof)" * entry.at_the_roof
         print(f"{entry.kernel[:8]}  {entry.name:{width}}  {time:>9}  {gain:>5}  {opts}{note}")
@@ -61,9 +60,8 @@ def _import(arguments: argparse.Namespace) -> None:
 
 
 def _clear(arguments: argparse.Namespace) -> None:
-    kept = (
-        set() if arguments.pinned else {e.path for e in database.entries(quietly=True) if e.pinned}
-    )
+    entries = () if arguments.pinned else database.entries(quietly=True)
+    kept = {entry.path for entry in entries if entry.pinned}
     paths = [path for path in database.files() if path not in kept]
     for path in paths:
         database.remove(path)

@@ -1,111 +1,87 @@
-"""Emits loops.
-
-Guards become loop bounds. Where one also cuts through unrolled axes, its last loop runs in pieces:
-one in which it always holds, and a masked one at either end.
-"""
+"""The second layer of lowering: emits loops, turns guards into their bounds, and peels them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from uopc.codegen.expressions import Expressions
-from uopc.codegen.program import I64, Loop, Low, Region, Value
-from uopc.codegen.scope import Scope, holds
+from uopc.codegen.expressions import ExpressionLowering
+from uopc.codegen.scope import Scope
+from uopc.codegen.ssa import SsaValue
 from uopc.ir import symbolic as sym
-from uopc.ir.kernel import Kernel, is_unrolled, own_guards, own_ranges, size_of, volume
-from uopc.ir.ops import AxisType, Ops
+from uopc.ir.kernel import size_of, volume
+from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
 
-Carried = list[Value]
+Bounds = tuple[SsaValue, SsaValue]  # A loop's start and stop.
+Carried = list[SsaValue]  # The values that a loop carries from one iteration to the next.
 Body = Callable[[Scope, Carried], Carried]
-_WORTH_PEELING = 1 << 17  # Bytes. Each border adds a copy of the loop's body to compile.
-_LONGEST_TAPS, _LARGEST_WINDOW = 7, 49
-SHORTEST_SUBTOTAL = 128
+MIN_PARTIAL_SUM = 128  # Iterations. Fewer gain too little accuracy to be worth more accumulators.
 
 
-class Piece(NamedTuple):
-    start: Value
-    stop: Value
-    facts: dict[UOp, int | None]
+class LoopSegment(NamedTuple):
+    start: SsaValue
+    stop: SsaValue
+    facts: dict[UOp, int | None]  # The `GuardFact.tail_offset` of each guard that it decides.
 
 
-class Cut(NamedTuple):
-    """A guard as `weight * loop + known + unknown`, where only open loops are in `known`."""
+class GuardTerms(NamedTuple):
+    """A guard as `weight * loop + outer + inner`, where `outer` is known before the loop starts."""
 
     guard: UOp
     weight: int
-    known: UOp
-    unknown: UOp
+    outer: UOp
+    inner: UOp
 
 
-class Loops(Expressions):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
-        self.threaded = [rng for rng in kernel.order if rng.arg.type is AxisType.THREAD]
-        self._borders = _borders_of(kernel) if kernel.bytes_moved > _WORTH_PEELING else {}
-
+class LoopLowering(ExpressionLowering):
     def nest(
         self, loops: Sequence[UOp], guards: Sequence[UOp], scope: Scope, carried: Carried,
-        body: Body, subtotals: bool = False,
+        body: Body, partial_sums: bool = False,
     ) -> Carried:  # fmt: skip
-        """Runs `body` inside `loops`, threading the `carried` values through."""
+        """Emits `body` inside `loops`, and returns the final values of those that it carries.
+
+        With `partial_sums`, each long inner nest starts from zero and is added on at its end.
+        """
         if not loops:
             return body(scope, carried)
         emit, (loop, *inner) = self.emit, loops
 
-        def rest(scope: Scope, carried: Carried) -> Carried:
-            if not subtotals or volume(inner) < SHORTEST_SUBTOTAL:
-                return self.nest(inner, guards, scope, carried, body, subtotals)
-            zeros = [emit.const(0, total.dtype, total.lanes) for total in carried]
-            parts = self.nest(inner, guards, scope, zeros, body, subtotals)
+        def iteration(scope: Scope, carried: Carried) -> Carried:
+            if not partial_sums or volume(inner) < MIN_PARTIAL_SUM:
+                return self.nest(inner, guards, scope, carried, body, partial_sums)
+            zeros = [emit.const(0, value.dtype, value.lanes) for value in carried]
+            parts = self.nest(inner, guards, scope, zeros, body, partial_sums)
             return [emit.alu(Ops.ADD, *pair) for pair in zip(carried, parts, strict=True)]
 
-        for start, stop, facts in self._pieces(loop, guards, scope):
-            steps = None if start.number is None or stop.number is None else stop.arg - start.arg
-            if start is stop or (steps is not None and steps <= 0):
+        for start, stop, facts in self.segments(loop, guards, scope):
+            count = None if None in (start.constant, stop.constant) else stop.arg - start.arg
+            if start is stop or (count is not None and count <= 0):
                 continue
-            if steps == 1 or stop is emit.alu(Ops.ADD, start, emit.const(1)):
-                carried = rest(scope.enter(loop, start, scope.region, facts), carried)
+            if count == 1 or stop is emit.alu(Ops.ADD, start, emit.const(1)):
+                carried = iteration(scope.enter(loop, start, scope.region, facts), carried)
                 continue
-            region = Region(scope.region.depth + 1)
-            counter = Value(Low.CARRIED, emit.index, 1, (), None, region)
-            inside, after = (
-                [Value(Low.CARRIED, value.dtype, value.lanes, (), None, where) for value in carried]
-                for where in (region, scope.region)
-            )
-            updated = rest(scope.enter(loop, counter, region, facts), inside)
-            scope.region.statements.append(
-                Loop(counter, start, stop, region, carried, inside, updated, after)
-            )
-            carried = after
+            with emit.loop(scope.region, start, stop, carried) as emitted:
+                inside = scope.enter(loop, emitted.counter, emitted.body, facts)
+                emitted.updated.extend(iteration(inside, emitted.carried))
+            carried = emitted.results
         return carried
 
-    def _borders_crossed_by(self, loop: UOp, scope: Scope) -> list[Cut]:
-        """The conditions of pads that `loop` decides, so that its middle can do without them."""
-        waiting = {
-            border: loops - scope.counters.keys()
-            for border, loops in self._borders.items()
-            if border not in scope.facts
-        }
-        if not all(waiting.values()):  # This is already an edge, where few steps are.
-            return []
-        cuts = (
-            _cut_of(border, loop, scope) for border, loops in waiting.items() if loops == {loop}
-        )
-        return [cut for cut in cuts if cut is not None]
+    def bounds(self, loop: UOp) -> Bounds:
+        """Those of the whole loop, before any guard narrows them."""
+        return self.emit.const(0), self.emit.const(size_of(loop))
 
-    def _pieces(self, loop: UOp, guards: Sequence[UOp], scope: Scope) -> list[Piece]:
-        emit = self.emit
-        start, stop = emit.const(0), emit.const(size_of(loop))
-        if loop in self.threaded:
-            later = volume(self.threaded[self.threaded.index(loop) + 1 :])
-            count = emit.alu(Ops.QUOT, emit.pure(Low.TASK, I64, 1), emit.const(later))
-            start = emit.alu(Ops.REM, count, stop)
-            stop = emit.alu(Ops.ADD, start, emit.const(1))
+    def borders(self, loop: UOp, scope: Scope) -> list[UOp]:
+        """Conditions that `loop` is also peeled for. Unlike guards, they skip no iteration."""
+        return []
 
-        def narrowed(start: Value, stop: Value, rest: UOp, weight: int) -> tuple[Value, Value]:
-            """The part of a stretch in which weight * loop + rest < 0."""
+    def segments(self, loop: UOp, guards: Sequence[UOp], scope: Scope) -> list[LoopSegment]:
+        """The whole loop, or else a masked head, a middle without masks, and a masked tail."""
+        emit, (start, stop) = self.emit, self.bounds(loop)
+
+        def narrowed(start: SsaValue, stop: SsaValue, terms: GuardTerms, inner: int) -> Bounds:
+            """The iterations from `start` to `stop` in which a guard holds, given `inner`."""
+            weight, rest = terms.weight, sym.add(terms.outer, inner)
             if weight > 0:
                 if (limit := sym.floordiv(sym.sub(weight - 1, rest), weight)).low >= size_of(loop):
                     return start, stop
@@ -114,63 +90,52 @@ class Loops(Expressions):
                 return start, stop
             return emit.alu(Ops.MAX, start, self.value(first, scope, {})), stop
 
-        settled: dict[UOp, int | None] = {}
-        cutting: list[Cut] = []
-        for guard in guards:
-            if holds(guard, scope) or (cut := _cut_of(guard, loop, scope)) is None:
-                continue
-            start, stop = narrowed(start, stop, sym.add(cut.known, cut.unknown.low), cut.weight)
-            if cut.unknown is sym.ZERO:
-                settled[guard] = None
-            elif not self.kernel.loops_among(cut.unknown.counters):
-                cutting.append(cut)
-        tails = len(cutting)
-        cutting += self._borders_crossed_by(loop, scope)
-        if not cutting:
-            return [Piece(start, stop, settled)]
+        proved: dict[UOp, int | None] = {}
+        tails: list[GuardTerms] = []
+        for terms in _linear_in(loop, guards, scope):  # Skip where it fails for every `inner`.
+            start, stop = narrowed(start, stop, terms, terms.inner.low)
+            if terms.inner is sym.ZERO:
+                proved[terms.guard] = None
+            elif not self.kernel.loops_among(terms.inner.counters):
+                tails.append(terms)
+        if not (peeled := tails + _linear_in(loop, self.borders(loop, scope), scope)):
+            return [LoopSegment(start, stop, proved)]
 
         first, last = start, stop
-        for _, weight, known, unknown in cutting:
-            first, last = narrowed(first, last, sym.add(known, unknown.high), weight)
+        for terms in peeled:  # In the middle it holds for every `inner`.
+            first, last = narrowed(first, last, terms, terms.inner.high)
         if first is not start:
             first = emit.alu(Ops.MIN, first, stop)
         if last is not stop or first is not start:
             last = emit.alu(Ops.MAX, first, last)
-        whole = Piece(first, last, settled | dict.fromkeys(guard for guard, *_ in cutting))
-        tail = Piece(last, stop, settled)
-        guard, weight, known, unknown = cutting[0]
-        weights, offset = sym.terms(known)
-        is_one_tail = len(cutting) == tails == 1 and unknown.high - unknown.low < weight
-        # If the loops move in whole multiples, the tail has one length wherever it falls.
-        if is_one_tail and all(other % weight == 0 for other in weights.values()):
-            part = (offset + unknown.high) % weight - unknown.high
-            if part + unknown.low >= 0:
-                return [whole._replace(start=start, stop=stop)]
-            tail = Piece(last, stop, settled | {guard: part})
-        return [Piece(start, first, settled), whole, tail]
+        in_middle, in_tail = proved | dict.fromkeys(terms.guard for terms in peeled), proved
+        if len(peeled) == len(tails) == 1 and (offset := _tail_offset(tails[0])) is not None:
+            if offset + tails[0].inner.low >= 0:  # The tail is empty.
+                return [LoopSegment(start, stop, in_middle)]
+            in_tail = proved | {tails[0].guard: offset}
+        head, middle = LoopSegment(start, first, proved), LoopSegment(first, last, in_middle)
+        return [head, middle, LoopSegment(last, stop, in_tail)]
 
 
-def _borders_of(kernel: Kernel) -> dict[UOp, set[UOp]]:
-    """Conditions that fail only at the edges of an array, and the loops that cross that array."""
-    gates = [node.src[2] for node in kernel.nodes if node.op is Ops.LOAD and len(node.src) == 3]
-    parts = [part for gate in gates for part in sym.conjuncts(gate) if part.op is Ops.CMPLT]
-    borders = [part.src[0] for part in parts if part.src[1] is sym.ZERO]
-    for block in kernel.blocks:
-        if block.op is Ops.FOLD and volume(own_ranges(block)) <= _LARGEST_WINDOW:
-            borders += [g for g in own_guards(block) if not g.counters.isdisjoint(block.ranges)]
-    found = {}
-    for border in borders:
-        weights = sym.terms(border)[0]
-        loops = [t for t in weights if t.op is Ops.RANGE and not is_unrolled(t)]
-        if crossing := {rng for rng in loops if abs(weights[rng]) * rng.high >= _LONGEST_TAPS}:
-            found[border] = crossing
+def _linear_in(loop: UOp, guards: Sequence[UOp], scope: Scope) -> list[GuardTerms]:
+    """The guards that are not yet proved and that have `loop` as one of their terms."""
+    found = []
+    for guard in guards:
+        weights, offset = sym.terms(guard)
+        weight = weights.pop(loop, 0)
+        if weight and not scope.proves(guard) and not any(loop in t.ranges for t in weights):
+            known = [term for term in weights if term.counters <= scope.counters.keys()]
+            outer = sym.weighted_sum([(term, weights.pop(term)) for term in known], offset)
+            found.append(GuardTerms(guard, weight, outer, sym.weighted_sum(weights.items())))
     return found
 
 
-def _cut_of(guard: UOp, loop: UOp, scope: Scope) -> Cut | None:
-    weights, offset = sym.terms(guard)
-    if not (weight := weights.pop(loop, 0)) or any(loop in term.ranges for term in weights):
+def _tail_offset(terms: GuardTerms) -> int | None:
+    """The value of `weight * loop + outer` in the tail, if that is constant.
+
+    It is if the tail is one iteration, and outer loops move the guard by multiples of `weight`.
+    """
+    (weights, offset), weight, inner = sym.terms(terms.outer), terms.weight, terms.inner
+    if inner.high - inner.low >= weight or any(other % weight for other in weights.values()):
         return None
-    open_terms = [term for term in weights if term.counters <= scope.counters.keys()]
-    known = sym.weighted_sum([(term, weights.pop(term)) for term in open_terms], offset)
-    return Cut(guard, weight, known, sym.weighted_sum(weights.items()))
+    return (offset + inner.high) % weight - inner.high

@@ -1,56 +1,80 @@
-"""Where lowering stands: which loops are open, and what is known of the guards there."""
+"""The state of lowering: which loops are open, and what has been computed inside them."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from uopc.codegen.program import Region, Value
+from uopc.codegen.ssa import Region, SsaValue
+from uopc.ir.kernel import size_of
+from uopc.ir.stage_layout import StageLayout
 from uopc.ir.uop import UOp
 
-ALL_LANES = -1
-# The step of each unrolled axis that is being evaluated. At most one has ALL_LANES.
-Steps = dict[UOp, int]
+Position = dict[UOp, int]  # An index along each unrolled axis: one copy of the unrolled code.
+InRegisters = dict[tuple[int, ...], SsaValue]  # A FOLD's results, by the values of a Position.
 
 
-class Fact(NamedTuple):
-    """What a piece of a loop knows about a guard."""
+def positions(axes: Sequence[UOp]) -> list[Position]:
+    indices = itertools.product(*[range(size_of(rng)) for rng in axes])
+    return [dict(zip(axes, index, strict=True)) for index in indices]
 
-    region: Region
-    looped_part: int | None = None  # None: it always holds. Else its value at the first steps.
+
+class Location(NamedTuple):
+    """The element at `offset` among the `length` elements at `pointer`."""
+
+    pointer: SsaValue
+    offset: UOp
+    length: int
+
+    @property
+    def is_in_bounds(self) -> bool:
+        return self.offset.low >= 0 and self.offset.high < self.length
+
+
+class InMemory(NamedTuple):
+    """The results of a STAGE, or of a FOLD that has too many for registers."""
+
+    pointer: SsaValue
+    layout: StageLayout
+
+    def locate(self, index: UOp) -> Location:
+        return Location(self.pointer, self.layout.offset(index), self.layout.length)
+
+
+class GuardFact(NamedTuple):
+    """What the bounds of a loop segment prove about a guard."""
+
+    region: Region  # The segment's body.
+    tail_offset: int | None  # None: the guard holds. Else the sum of all but its unrolled terms.
 
 
 @dataclass(eq=False, slots=True)
 class Scope:
+    """The body of one loop. A loop of one iteration has a scope, but no region of its own."""
+
     region: Region
     parent: Scope | None = None
     loop: UOp | None = None
-    counters: dict[UOp, Value] = field(default_factory=dict)
-    facts: dict[UOp, Fact] = field(default_factory=dict)
-    values: dict[Any, Value] = field(default_factory=dict)
-    blocks: dict[UOp, Any] = field(default_factory=dict)  # The results of those that sit here.
+    counters: dict[UOp, SsaValue] = field(default_factory=dict)
+    facts: dict[UOp, GuardFact] = field(default_factory=dict)
+    values: dict[Any, SsaValue] = field(default_factory=dict)  # By UOp and unrolled indices.
+    results: dict[UOp, InRegisters | InMemory] = field(default_factory=dict)  # Of blocks run here.
 
     def enter(
-        self, loop: UOp, counter: Value, region: Region, facts: dict[UOp, int | None]
+        self, loop: UOp, counter: SsaValue, region: Region, facts: dict[UOp, int | None]
     ) -> Scope:
-        known = self.facts | {guard: Fact(region, part) for guard, part in facts.items()}
+        known = self.facts | {guard: GuardFact(region, offset) for guard, offset in facts.items()}
         return Scope(region, self, loop, self.counters | {loop: counter}, known)
 
-    def around(self, loop: UOp | None) -> Scope:
-        """The enclosing scope that `loop` opened, or the outermost one for None."""
+    def enclosing(self, loop: UOp | None) -> Scope:
+        """The scope that `loop` opened, or the outermost one for None."""
         scope = self
         while scope.loop is not loop:
             assert scope.parent is not None
             scope = scope.parent
         return scope
 
-
-def lane_of(steps: Steps) -> UOp | None:
-    for rng, step in steps.items():
-        if step == ALL_LANES:
-            return rng
-    return None
-
-
-def holds(guard: UOp, scope: Scope) -> bool:
-    return guard in scope.facts and scope.facts[guard].looped_part is None
+    def proves(self, guard: UOp) -> bool:
+        return guard in self.facts and self.facts[guard].tail_offset is None

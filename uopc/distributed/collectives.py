@@ -1,31 +1,24 @@
 """Operations in which every rank takes part. They work inside `jit`, and carry gradients."""
 
-from __future__ import annotations
-
 import operator
 from dataclasses import dataclass
 from typing import Any
 
-from uopc.distributed.world import WORLD
-from uopc.dtype import dtypes, promote
+import numpy as np
+
+from uopc.distributed.world import WORLD, rank, size
+from uopc.dtype import dtypes, promote, storage_type
+from uopc.engine.signature import HostCall
+from uopc.engine.storage import buffer
+from uopc.engine.transfer import buffer_of
 from uopc.errors import ArgumentError, JitError, ShapeError
+from uopc.ir import dag
 from uopc.tensor import Tensor, custom_gradient
 from uopc.tensor.arguments import axis_of, either_spelling, fixed
-from uopc.tensor.autograd import mode
-from uopc.tensor.exchange import exchanged
-from uopc.tensor.host import Array
+from uopc.tensor.autograd.tape import mode
+from uopc.tensor.interop.host import Array
 
 _REDUCTIONS = ("sum", "mean", "max", "min")
-
-
-def rank() -> int:
-    """This process's number, from 0."""
-    return 0 if WORLD is None else WORLD.rank
-
-
-def size() -> int:
-    """The number of ranks."""
-    return 1 if WORLD is None else WORLD.size
 
 
 def barrier() -> None:
@@ -33,37 +26,44 @@ def barrier() -> None:
     if mode.trace is not None:
         raise JitError("barrier: call it outside the jitted function")
     if WORLD is not None:
-        with WORLD.doing("barrier"):
+        with WORLD.collective("barrier"):
             pass
 
 
 @dataclass(frozen=True)
 class _Collective:
-    """Plans are cached by it."""
+    """A host call on flat arrays of bytes. It compares by value, as it is part of a plan's key."""
 
     kind: str
-    detail: int | str
+    argument: int | str  # The root of a broadcast, or the op of a reduction.
     dtype: str
     shape: tuple[int, ...]
 
-    def __call__(self, sent: Array, room: Array) -> None:
+    def __call__(self, sent: Array, received: Array) -> None:
         assert WORLD is not None
-        with WORLD.doing(f"{self.kind}({self.detail}) of {self.dtype}{list(self.shape)}") as comm:
+        with WORLD.collective(f"{self.kind}({self.argument}) of {self.dtype}{list(self.shape)}"):
             if self.kind == "all_gather":
-                request = comm.Iallgather(sent, room)
+                WORLD.all_gather(sent, received)
             elif self.kind == "broadcast":
-                room[:] = sent
-                request = comm.Ibcast(room, self.detail)
+                received[:] = sent
+                WORLD.broadcast(received, int(self.argument))
             else:
-                op = getattr(WORLD.mpi, str(self.detail).upper())
-                request = comm.Iallreduce(sent.view(self.dtype), room.view(self.dtype), op)
-            WORLD.wait(request)
+                op = str(self.argument)
+                WORLD.all_reduce(sent.view(self.dtype), received.view(self.dtype), op)
 
 
-def _run(kind: str, detail: int | str, x: Tensor) -> Tensor:
-    shape = tuple(fixed(kind, x.shape))
-    result = (size(), *shape) if kind == "all_gather" else shape
-    return exchanged(x, result, _Collective(kind, detail, x.dtype.name, shape))
+def _run(kind: str, argument: int | str, x: Tensor) -> Tensor:
+    """Other ranks wait for it, so it is not lazy: it runs now, or as a step of every replay."""
+    collective = _Collective(kind, argument, x.dtype.name, tuple(fixed(kind, x.shape)))
+    shape = (size(), *collective.shape) if kind == "all_gather" else collective.shape
+    if mode.trace is None:
+        sent, reply = x._frozen()._bits(), np.empty(shape, storage_type(x.dtype))
+        collective(sent.reshape(-1).view(np.uint8), reply.reshape(-1).view(np.uint8))
+        return Tensor._on(x.device, buffer_of(reply, x.dtype, x.device), owns_buffer=True)
+    received, calls = buffer(None, shape, x.dtype), mode.trace.host_calls
+    # A distinct copy, or the kernel that stores `x` might be one that waits for the reply.
+    calls.append(HostCall(dag.distinct(x.uop, f"sent {len(calls)}"), received, collective))
+    return Tensor._on(x.device, received)
 
 
 @custom_gradient(lambda grad, _, x: all_reduce(grad))
@@ -81,7 +81,7 @@ def _from_root(x: Tensor, root: int) -> Tensor:
     return _run("broadcast", root, x)
 
 
-def _tensor(name: str, x: Tensor) -> Tensor:
+def _checked(name: str, x: Tensor) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name}: expected a Tensor, got {type(x).__name__}")
     return x
@@ -91,16 +91,14 @@ def all_reduce(x: Tensor, op: str = "sum") -> Tensor:
     """The "sum", "mean", "max" or "min" over the ranks, element by element."""
     if op not in _REDUCTIONS:
         raise ArgumentError(f"all_reduce: expected one of {', '.join(_REDUCTIONS)}, got {op!r}")
-    dtype = _tensor("all_reduce", x).dtype
+    dtype = _checked("all_reduce", x).dtype
     if op in ("max", "min") and (dtype.is_float or dtype is dtypes.bool):
-        stacked = all_gather(x[None])  # MPI leaves open what becomes of a NaN.
+        stacked = all_gather(x[None])  # MPI does not define the maximum of a NaN.
         return stacked.max(0) if op == "max" else stacked.min(0)
-    wide = promote(dtype, dtypes.float32) if dtype.is_float else x[None].sum(0).dtype
-    x = x.cast(wide) if op in ("sum", "mean") else x
-    if WORLD is None:
-        total = x.clone()
-    else:
-        total = _sum(x) if op in ("sum", "mean") else _run("all_reduce", op, x)
+    if op in ("max", "min"):
+        return x.clone() if WORLD is None else _run("all_reduce", op, x)
+    wide = x.cast(promote(dtype, dtypes.float32) if dtype.is_float else x[None].sum(0).dtype)
+    total = wide.clone() if WORLD is None else _sum(wide)
     total = total / size() if op == "mean" else total
     return total.cast(dtype) if dtype.is_float else total
 
@@ -108,7 +106,7 @@ def all_reduce(x: Tensor, op: str = "sum") -> Tensor:
 @either_spelling
 def all_gather(x: Tensor, dim: int = 0) -> Tensor:
     """Every rank's tensor, all of one shape, joined along `dim` in the order of the ranks."""
-    x = x.reshape(1) if not _tensor("all_gather", x).shape else x
+    x = x.reshape(1) if not _checked("all_gather", x).shape else x
     axis = axis_of("all_gather", dim, x.shape)
     if WORLD is None:
         return x.clone()
@@ -120,7 +118,7 @@ def broadcast(x: Tensor, root: int = 0) -> Tensor:
     """The tensor of the rank `root`. The others pass one of the same shape and dtype."""
     if not 0 <= operator.index(root) < size():
         raise ArgumentError(f"broadcast: there is no rank {root} among {size()}")
-    return _tensor("broadcast", x).clone() if WORLD is None else _from_root(x, root)
+    return _checked("broadcast", x).clone() if WORLD is None else _from_root(x, root)
 
 
 @either_spelling

@@ -1,58 +1,55 @@
-"""Places a plan's temporaries in one block of memory, reusing the space of dead ones."""
-
-from __future__ import annotations
+"""Packs a plan's temporaries into one allocation, reusing the space of dead ones."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
+from uopc.target import CACHE_LINE_BYTES, PAGE_BYTES
+
 Key = TypeVar("Key")
-_PAGE = 4096
 
 
-class Life(NamedTuple):
-    first: int
-    last: int
+class Lifetime(NamedTuple):
+    first_step: int
+    last_step: int
     nbytes: int
 
 
-def place(lives: Mapping[Key, Life], alignment: int = 64) -> tuple[dict[Key, int], int]:
-    """The offset of each temporary, and the size of the block. The lowest gap that fits is used."""
+def pack(lifetimes: Mapping[Key, Lifetime], alignment: int = 1) -> tuple[dict[Key, int], int]:
+    """The offset of each temporary, and the arena's size. Each takes the lowest gap that fits."""
     born, dying = defaultdict(list), defaultdict(list)
-    for key, life in lives.items():
-        born[life.first].append(key)
-        dying[life.last].append(key)
-    sizes = {key: _padded(life.nbytes, alignment) for key, life in lives.items()}
+    for key, life in lifetimes.items():
+        born[life.first_step].append(key)
+        dying[life.last_step].append(key)
+    line = max(alignment, CACHE_LINE_BYTES)
+    sizes = {key: _padded(life.nbytes, line) for key, life in lifetimes.items()}
     offsets: dict[Key, int] = {}
-    gaps: list[tuple[int, int]] = []  # Starts and ends, in order.
+    gaps: list[range] = []  # In order of address.
     end = 0
     for step in sorted({*born, *dying}):
         for key in born[step]:
-            size = sizes[key]
             offsets[key] = end
-            for number, (start, stop) in enumerate(gaps):
-                if stop - start >= size or stop == end:  # The last gap can grow.
-                    offsets[key] = start
-                    gaps[number : number + 1] = (
-                        [(start + size, stop)] if start + size < stop else []
-                    )
+            for number, gap in enumerate(gaps):
+                if gap.stop - gap.start >= sizes[key] or gap.stop == end:  # The last one can grow.
+                    offsets[key], rest = gap.start, gap[sizes[key] :]
+                    gaps[number : number + 1] = [rest] if rest else []
                     break
-            end = max(end, offsets[key] + size)
+            end = max(end, offsets[key] + sizes[key])
         for key in dying[step]:
-            gaps = _with_gap(gaps, offsets[key], offsets[key] + sizes[key])
+            gaps = _coalesced([*gaps, range(offsets[key], offsets[key] + sizes[key])])
     return offsets, end
 
 
 def _padded(nbytes: int, line: int) -> int:
-    """Large buffers get an odd size, so that equal indices in them use different cache sets."""
-    return nbytes + -nbytes % line + (5 * line if nbytes >= _PAGE else 0)
+    """Large buffers get five more lines, so that equal indices in them use different cache sets."""
+    return nbytes + -nbytes % line + (5 * line if nbytes >= PAGE_BYTES else 0)
 
 
-def _with_gap(gaps: list[tuple[int, int]], start: int, stop: int) -> list[tuple[int, int]]:
-    merged: list[tuple[int, int]] = []
-    for gap in sorted([*gaps, (start, stop)]):
-        if merged and merged[-1][1] == gap[0]:
-            merged[-1] = (merged[-1][0], gap[1])
+def _coalesced(gaps: list[range]) -> list[range]:
+    merged: list[range] = []
+    for gap in sorted(gaps, key=lambda gap: (gap.start, gap.stop)):
+        if merged and merged[-1].stop == gap.start:
+            merged[-1] = range(merged[-1].start, gap.stop)
         else:
             merged.append(gap)
     return merged

@@ -1,6 +1,4 @@
-"""Totals of the work done in this process."""
-
-from __future__ import annotations
+"""Counts the work done in this process."""
 
 from uopc.runtime.devices import bytes_in_use
 

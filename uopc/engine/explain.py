@@ -1,24 +1,21 @@
 """The kernels that a `realize` would run, found without running or compiling any."""
 
-from __future__ import annotations
-
+import copy
 from collections.abc import Iterator
 
-from uopc.engine.attribution import edges_of, notes_of
-from uopc.engine.compile import scheduled, target_of
-from uopc.engine.named import NAMES, Named, Names, spelled_opts
+from uopc.engine.backend import target_of
+from uopc.engine.compile import opts_text, scheduled
+from uopc.engine.observe.attribution import PlanAtCallSite, PlanInfo
+from uopc.engine.observe.format import counted, kernel_details, size
+from uopc.engine.observe.kernel_names import NAMES, KernelNames, ScheduledKernel
+from uopc.engine.observe.records import Edge, ExplanationData, KernelRecord
 from uopc.engine.plan import lay_out
-from uopc.engine.realize import structure_of
-from uopc.engine.records import Edge, ExplanationData, KernelRecord
-from uopc.engine.schedules import opts_for, opts_from
-from uopc.engine.state import LOCK, Storage, buffer, memo, peek_due
-from uopc.engine.structure import reachable
-from uopc.engine.tables import counted, kernel_details, size
-from uopc.engine.transfer import Crossing
-from uopc.engine.watch import Outline, Use
+from uopc.engine.select import opts_for, opts_from
+from uopc.engine.signature import reachable, signature_of
+from uopc.engine.storage import LOCK, Storage, buffer, memo, pending_writes
+from uopc.engine.transfer import unfinished_copies
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
-from uopc.rangeify.kernels import Call
 
 
 class Explanation(ExplanationData):
@@ -39,41 +36,41 @@ class Explanation(ExplanationData):
 def explain(storage: Storage) -> Explanation:
     kernels: list[KernelRecord] = []
     edges: list[Edge] = []
-    crossed: list[UOp] = []
+    copied: list[UOp] = []
     with LOCK:
-        pending = [s for s in dict.fromkeys((storage, *peek_due())) if s.is_pending]
-        names = NAMES.copy()
+        pending = [s for s in dict.fromkeys((storage, *pending_writes())) if s.is_pending]
+        names = copy.deepcopy(NAMES)  # Explaining a kernel must not use up a name.
         try:
             for device in dict.fromkeys([s.device for s in pending]):
                 targets = [s for s in pending if s.device == device]
-                for use in _plans(targets, device, names, crossed):
+                for plan in _plans(targets, device, names, copied):
                     first = len(kernels)
-                    edges += [Edge(first + a, first + b, nbytes) for a, b, nbytes in use.edges]
-                    kernels += map(use.record, range(len(use.kernels)))
+                    edges += [Edge(first + a, first + b, nbytes) for a, b, nbytes in plan.edges]
+                    kernels += map(plan.record, range(len(plan.kernels)))
         finally:
-            for node in crossed:
+            for node in copied:
                 memo(node).known = None
     return Explanation(tuple(kernels), tuple(edges))
 
 
-def _plans(targets: list[Storage], device: str, names: Names, crossed: list[UOp]) -> Iterator[Use]:
-    """What crosses from another device is passed off as known meanwhile, and put in `crossed`."""
-    for node in reachable([storage.value for storage in targets]):
-        if type(node.arg) is Crossing and memo(node).known is None:
-            if node.src[0].op is not Ops.BUFFER:
-                source = node.arg.source
-                yield from _plans([Storage(node.src[0], source)], source, names, crossed)
-            crossed.append(node)
-            memo(node).known = buffer(None, node.shape, node.dtype)
-    if not (targets := [storage for storage in targets if storage.value not in crossed]):
+def _plans(
+    targets: list[Storage], device: str, names: KernelNames, copied: list[UOp]
+) -> Iterator[PlanAtCallSite]:
+    """Copies from other devices are marked as known, and listed in `copied` to be unmarked."""
+    for node in unfinished_copies(reachable([storage.value for storage in targets])):
+        if node.source.op is not Ops.BUFFER:
+            other = node.arg.source
+            yield from _plans([Storage(node.source, other)], other, names, copied)
+        copied.append(node)
+        memo(node).known = buffer(None, node.shape, node.dtype)
+    if not (targets := [storage for storage in targets if storage.value not in copied]):
         return
-    structure = structure_of(targets, reachable([s.value for s in targets]), device)
-    cut, rows, ordered, _ = lay_out(structure, target := target_of(device))
-    calls = [step for step in ordered.steps if isinstance(step, Call)]
-    named = {}
+    signature = signature_of(targets, reachable([s.value for s in targets]), device)
+    layout = lay_out(signature, target := target_of(device))
+    calls, schedules = list(layout.launches.values()), {}
     for ast, kernel in {call.kernel.ast: call.kernel for call in calls}.items():
         scheduler = scheduled(kernel, target, opts := opts_for(kernel, target))
-        name = names.give(str(scheduler), kernel, target, spelled_opts(scheduler))
-        named[ast] = Named(name, kernel, target, opts, opts_from(kernel, target, opts))
-    kernels = [named[call.kernel.ast] for call in calls]
-    yield Outline(kernels, notes_of(calls, cut, rows), edges_of(calls)).used_by(structure)
+        name = names.give(str(scheduler), kernel, target, opts_text(scheduler))
+        chosen_by = opts_from(kernel, target, opts)
+        schedules[ast] = ScheduledKernel(name, kernel, target, opts, chosen_by)
+    yield PlanInfo(calls, schedules, layout.graph, layout.node_ids).at_call_site(signature)

@@ -1,25 +1,25 @@
 """A kernel and its opts as JSON, to be loaded elsewhere."""
 
-from __future__ import annotations
-
 import json
 import os
 from typing import Any
 
 from uopc import settings
 from uopc.dtype import INDEX, VOID, DType, by_name
+from uopc.engine.backend import BACKENDS
 from uopc.engine.compile import scheduled
-from uopc.engine.documents import MALFORMED, parse_opt, read_document, write_document
 from uopc.errors import CompileError
 from uopc.ir.kernel import Kernel
 from uopc.ir.ops import Affine, Axis, AxisType, Combine, Ops, Slot, Stage, Var
+from uopc.ir.opts import parse_opt
 from uopc.ir.uop import UOp, const, toposort
 from uopc.ir.verify import verify_kernel
 from uopc.opt.scheduler import Scheduler
-from uopc.target import Target
+from uopc.util.json_files import MALFORMED, read_document, write_document
 
 FORMAT, VERSION = "uopc kernel", 1
 _MOST_NODES = 200_000
+_IR_DTYPES = {INDEX.name: INDEX, VOID.name: VOID}  # No tensor has these, so `by_name` lacks them.
 
 
 def write(scheduler: Scheduler, path: str | os.PathLike[str]) -> None:
@@ -36,17 +36,17 @@ def write(scheduler: Scheduler, path: str | os.PathLike[str]) -> None:
         "order": [numbers[rng] for rng in kernel.order],
     }
     rows = [
-        json.dumps([n.op.name, n.dtype.name, [numbers[s] for s in n.src], _spell(n)]) for n in nodes
+        json.dumps([n.op.name, n.dtype.name, [numbers[s] for s in n.src], _arg_to_json(n)])
+        for n in nodes
     ]
     lines = [f"{json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
-    text = "\n".join(["{", *lines, '"nodes": [', ",\n".join(rows), "]}\n"])
-    write_document(path, text)
+    write_document(path, "\n".join(["{", *lines, '"nodes": [', ",\n".join(rows), "]}\n"]))
 
 
-def _spell(node: UOp) -> Any:
+def _arg_to_json(node: UOp) -> Any:
     if node.op is Ops.PARAM:
         return {"number": node.arg.number, "size": node.shape[0]}
-    if node.op is Ops.RANGE:  # Only opts set its other fields.
+    if node.op is Ops.RANGE:  # Only opts set the other fields of an Axis.
         axis = node.arg
         return {"id": axis.id, "size": axis.size, "type": axis.type.name, "ordered": axis.ordered}
     if isinstance(node.arg, float):
@@ -58,7 +58,7 @@ def _spell(node: UOp) -> Any:
 
 
 def read(path: str | os.PathLike[str]) -> Scheduler:
-    """A CPU's schedule is replayed for this machine, and a GPU's for the one it was made for."""
+    """Applies a CPU kernel's opts for this machine, and a GPU kernel's for the saved GPU."""
     document = read_document(path, FORMAT, VERSION)
     nodes: list[UOp] = []
     try:
@@ -66,17 +66,16 @@ def read(path: str | os.PathLike[str]) -> Scheduler:
             raise ValueError(f"it has more than {_MOST_NODES} nodes")
         for op, dtype, sources, arg in document["nodes"]:
             src = tuple([nodes[_whole(number)] for number in sources])
-            nodes.append(_node(Ops[op], _dtype(dtype), src, arg))
+            nodes.append(_node(Ops[op], _IR_DTYPES.get(dtype) or by_name(dtype), src, arg))
         kernel = Kernel(nodes[-1], tuple([nodes[_whole(number)] for number in document["order"]]))
         with settings.Context(UOPC_VERIFY=1):
             verify_kernel(kernel, "loading")
-        numbers = [p.arg.number for p in kernel.params] + [int(v.arg.name) for v in kernel.scalars]
+        numbers = [p.arg.number for p in kernel.params] + [v.arg.slot for v in kernel.scalars]
         if numbers != list(range(len(numbers))):
             raise ValueError("its buffers and scalars are not numbered in order")
         if any(block.op is Ops.SINK for block in kernel.blocks[:-1]):
             raise ValueError("it has more than one SINK")
-        is_gpu = document["device"] != "CPU"
-        target = Target.cuda(document["arch"]) if is_gpu else Target.cpu()
+        target = BACKENDS[document["device"]].saved_target(document)
         opts = [parse_opt(text) for text in document["opts"]]
         return scheduled(kernel, target, opts)
     except (*MALFORMED, CompileError) as error:
@@ -94,28 +93,24 @@ def _signed(value: Any) -> int:
     return _whole(value, -(1 << 63))
 
 
-def _dtype(name: str) -> DType:
-    return {INDEX.name: INDEX, VOID.name: VOID}.get(name) or by_name(name)
-
-
 def _node(op: Ops, dtype: DType, src: tuple[UOp, ...], arg: Any) -> UOp:
     """Every field is rebuilt with its type, so that no text from the file reaches a compiler."""
     if op is Ops.CONST:
         return const(float.fromhex(arg) if isinstance(arg, str) else arg, dtype)
     if op is Ops.PARAM:
         return UOp(op, dtype, (), Slot(_whole(arg["number"])), (_whole(arg["size"]),))
-    record: Any = None
+    typed_arg: Any = None
     if op is Ops.VAR:
-        record = Var(str(int(arg["name"])), _signed(arg["low"]), _signed(arg["high"]))
+        typed_arg = Var(str(int(arg["name"])), _signed(arg["low"]), _signed(arg["high"]))
     elif op is Ops.AFFINE:
-        record = Affine(tuple(map(_signed, arg["weights"])), _signed(arg["offset"]))
+        typed_arg = Affine(tuple(map(_signed, arg["weights"])), _signed(arg["offset"]))
     elif op is Ops.RANGE:
         size, kind = _whole(arg["size"]), AxisType[arg["type"]]
-        record = Axis(_whole(arg["id"]), size, kind, bool(arg["ordered"]))
+        typed_arg = Axis(_whole(arg["id"]), size, kind, bool(arg["ordered"]))
     elif op in (Ops.STORE, Ops.FOLD):
-        record = Combine(None if arg["op"] is None else Ops[arg["op"]])
+        typed_arg = Combine(None if arg["op"] is None else Ops[arg["op"]])
     elif op is Ops.STAGE:
-        record = Stage(_whole(arg["size"]), None if arg["scan"] is None else Ops[arg["scan"]])
+        typed_arg = Stage(_whole(arg["size"]), None if arg["scan"] is None else Ops[arg["scan"]])
     elif op is Ops.LOOPS:
-        record = _whole(arg)
-    return UOp(op, dtype, src, record)
+        typed_arg = _whole(arg)
+    return UOp(op, dtype, src, typed_arg)

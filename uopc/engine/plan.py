@@ -1,157 +1,196 @@
-"""A plan: compiled kernels in order, over a table of addresses and scalars that each run fills.
+"""A plan: the compiled kernels of one graph signature, in order, ready to run on any buffers.
 
-The table has the inputs' addresses, the scalars, the outputs' addresses, and last the arena's.
+Making one takes four steps. `lay_out` cuts the graph into kernels and orders them. `_assign_memory`
+gives each value a slot of the table or a range of the arena. `load_all` schedules and compiles the
+kernels. The back end then encodes the launches as one launch list.
+
+Each run brings a *table* of words: the inputs' addresses, the scalars, the outputs' addresses, and
+last the arena's. `start` runs every step that precedes the first write to an existing tensor,
+which includes all index checks, so a failed run changes nothing. `finish` runs the rest. Between
+the two, `realize` saves the old values that other graphs still read.
 """
 
-from __future__ import annotations
-
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from uopc import settings
-from uopc.engine import arena, debug, nans
-from uopc.engine.attribution import edges_of, notes_of
-from uopc.engine.compile import target_of
+from uopc.engine import arena
+from uopc.engine.autotune import database
+from uopc.engine.backend import backend_for, target_of
+from uopc.engine.compile import LoadedKernel
 from uopc.engine.counters import GlobalCounters
-from uopc.engine.exchanges import ExchangingPlayer, is_exchange, with_exchanges
-from uopc.engine.ordering import Ordered, order
-from uopc.engine.players import CpuPlayer, CudaPlayer, Player, Step
-from uopc.engine.recent import Recent
-from uopc.engine.recorder import RECORDERS, note_span
-from uopc.engine.schedules import generation, load_all
-from uopc.engine.structure import Structure
-from uopc.engine.watch import Outline, Watch
+from uopc.engine.host_calls import LaunchListWithHostCalls, is_host_call, with_host_calls
+from uopc.engine.observe import debug, dump, find_nan
+from uopc.engine.observe.attribution import PlanAtCallSite, PlanInfo
+from uopc.engine.observe.recorder import RECORDERS, note_launch, note_run, note_span
+from uopc.engine.observe.replan_reason import why_new
+from uopc.engine.ordering import CheckStep, Step, StepOrder, order
+from uopc.engine.select import load_all
+from uopc.engine.signature import GraphSignature, bits_of, check_error
+from uopc.engine.storage import allocate, memory_of, nbytes_of
 from uopc.ir.kernel import Kernel
 from uopc.ir.ops import Ops
-from uopc.ir.uop import UOp, capacity
-from uopc.rangeify.kernels import Call, Cut, cut_into_kernels
+from uopc.ir.uop import UOp
+from uopc.rangeify import KernelCall, KernelGraph, cut_into_kernels
+from uopc.runtime.devices import MEMORY, AnyMemory, on
 from uopc.runtime.steps import Argument, StopIfSet
 from uopc.target import Target
-
-_CACHE_LINE = 64
+from uopc.util.lru import LRUCache
 
 
 class Plan:
-    def __init__(self, structure: Structure, target: Target) -> None:
+    def __init__(self, signature: GraphSignature, target: Target, reason: str) -> None:
         began, compiled_before = time.perf_counter(), GlobalCounters.compile_count
-        cut, rows, ordered, outputs = lay_out(structure, target)
-        first_output = len(structure.buffers) + len(structure.scalars)
-        player = CudaPlayer if target.is_gpu else CpuPlayer
-        self.alignment = player.ALIGNMENT  # Of the address of an input, in bytes.
-        places, lives = _places(ordered, outputs, first_output, cut.checks)
-        offsets, self.arena_bytes = arena.place(lives, max(self.alignment, _CACHE_LINE))
-        places |= {home: Argument(first_output + len(outputs), at) for home, at in offsets.items()}
+        backend, layout = backend_for(target), lay_out(signature, target)
+        steps, self._first_write = layout.order.steps, layout.order.first_write
+        self.alignment, self._device = backend.alignment, target.device
+        self.writes_state = any(slot is not None for slot in signature.replaces)
 
-        def argument(value: UOp) -> Argument:
-            is_input = value.op is Ops.PARAM
-            return Argument(value.arg.number, 0) if is_input else places[ordered.homes[value]]
+        locations, self.arena_bytes = _assign_memory(layout.order, signature, self.alignment)
+        calls = list(layout.launches.values())
+        kernels = [call.kernel for call in calls]
+        # Holding `_code` keeps the machine code loaded.
+        schedules, self._code = load_all(kernels, target, bool(signature.host_calls))
+        encoded = [_encode(step, locations, self._code) for step in steps]
+        self._launch_list = backend.launch_list(encoded, self._first_write)
+        if signature.host_calls:
+            host_steps = [index for index, step in enumerate(steps) if is_host_call(step)]
+            by_step = dict(zip(host_steps, signature.host_calls, strict=True))
+            self._launch_list = LaunchListWithHostCalls(self._launch_list, self._device, by_step)
 
-        calls = [step for step in ordered.steps if isinstance(step, Call) and not is_exchange(step)]
-        loaded = load_all([call.kernel for call in calls], target, bool(structure.links))
-        self._code = [code for _, code in loaded.values()]  # This keeps it loaded.
-        self._launches: dict[int, int] = {}  # For each step that is a kernel, its number.
-        steps: list[Step] = []
-        for step in ordered.steps:
-            if isinstance(step, int):
-                steps.append(StopIfSet(argument(cut.checks[step])))
-                continue
-            if is_exchange(step):  # The native player is never asked to take this step.
-                steps.append(StopIfSet(argument(step.writes[0])))
-                continue
-            scalars = [Argument(int(scalar.arg.name), 0) for scalar in step.scalars]
-            arguments = (*map(argument, step.buffers), *scalars)
-            self._launches[len(steps)] = len(self._launches)
-            steps.append((loaded[step.kernel.ast][1], arguments))
-        self._player: Player = player(steps, ordered.first_write, target)
-        if exchanges := [number for number, step in enumerate(ordered.steps) if is_exchange(step)]:
-            links = dict(zip(exchanges, enumerate(structure.links, first_output), strict=True))
-            self._player = ExchangingPlayer(self._player, target.device, links)
-        self._checks = {i: step for i, step in enumerate(ordered.steps) if isinstance(step, int)}
-        self._first_write, self._length = ordered.first_write, len(steps)
-        self.writes_state = any(slot is not None for slot in structure.replaces)
-        named = [loaded[call.kernel.ast][0] for call in calls]
-        self._outline = Outline(named, notes_of(calls, cut, rows), edges_of(calls))
-        self._device = target.device
-        self._watch: Watch | None = None  # Of the run that has started.
-        self._flops = sum(call.kernel.flops for call in calls)
-        self._bytes = sum(call.kernel.bytes_moved for call in calls)
+        # For each step that is a kernel, or a check, its number among those.
+        self._launch_numbers = {step: number for number, step in enumerate(layout.launches)}
+        self._check_numbers = {i: s.number for i, s in enumerate(steps) if isinstance(s, CheckStep)}
+        self._step_count = len(steps)
+        self._flops = sum(kernel.flops for kernel in kernels)
+        self._bytes = sum(kernel.bytes_moved for kernel in kernels)
+        self._info = PlanInfo(calls, schedules, layout.graph, layout.node_ids)
+        self._timed: PlanAtCallSite | None = None  # Set while a run's launches are being timed.
+
         compiled = GlobalCounters.compile_count - compiled_before
-        debug.show_plan(len(calls), compiled, self.arena_bytes, time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+        debug.show_plan(len(calls), compiled, self.arena_bytes, seconds, reason)
         note_span("plan", f"{len(calls)} kernels", began)
 
-    def start(self, table: Sequence[int], structure: Structure, whole: bool = False) -> int | None:
-        """Runs up to the first write of state, or the `whole` plan. Returns a check that failed."""
-        is_watched = RECORDERS or settings.local.watched
-        self._watch = self._begin_to_watch(table, structure) if is_watched else None
-        counters = GlobalCounters
-        counters.kernel_count += len(self._launches)
-        counters.global_ops += self._flops
-        counters.global_mem += self._bytes
-        run = self._player.run if self._watch is None else self._run
+    def start(self, table: list[int], signature: GraphSignature, whole: bool = False) -> UOp | None:
+        """Runs up to the first write of state, or the `whole` plan. Returns a CHECK that failed."""
+        is_observed = RECORDERS or settings.local.watched
+        self._timed = self._observe(table, signature) if is_observed else None
+        GlobalCounters.kernel_count += len(self._launch_numbers)
+        GlobalCounters.global_ops += self._flops
+        GlobalCounters.global_mem += self._bytes
+        run = self._launch_list.run if self._timed is None else self._run
         stopped = run(table, 0, None if whole else self._first_write)
-        return None if stopped < 0 else self._checks[stopped]
+        return None if stopped < 0 else signature.checks[self._check_numbers[stopped]]
 
     def finish(self, table: Sequence[int]) -> None:
         self._run(table, self._first_write, None)
 
-    def _begin_to_watch(self, table: Sequence[int], structure: Structure) -> Watch | None:
-        """Gives what times the launches, if anything wants them timed."""
-        watch = Watch(self._outline, structure)
-        if settings.current().find_nan:
-            nans.check(watch.use, structure, table, self._device, self._player)
-        return watch if watch.begin() else None
+    def _observe(self, table: Sequence[int], signature: GraphSignature) -> PlanAtCallSite | None:
+        """Serves FIND_NAN, DUMP, DEBUG and profiles. Returns None unless launches are timed."""
+        plan, now = self._info.at_call_site(signature), settings.current()
+        if now.find_nan:
+            find_nan.check(plan, signature, table, self._device, self._launch_list, _evaluate)
+        request = now.debug, now.dump, settings.local.requests
+        if (now.debug >= 3 or now.dump) and plan.shown_for != request:
+            if now.dump:
+                dump.write_all(now.dump, plan)
+            if now.debug >= 3:
+                debug.show_kernels(plan)
+            plan.shown_for = request
+        note_run(plan)
+        return plan if now.debug >= 2 or RECORDERS else None
 
     def _run(self, table: Sequence[int], start: int, stop: int | None) -> int:
-        if (watch := self._watch) is None:
-            return self._player.run(table, start, stop)
-        for step in range(self._length)[start:stop]:
-            if step in self._launches:
-                began = time.perf_counter()
-                watch.launched(self._launches[step], began, self._player.seconds(table, step))
-            elif self._player.run(table, step, step + 1) >= 0:
+        if (plan := self._timed) is None:
+            return self._launch_list.run(table, start, stop)
+        for step in range(self._step_count)[start:stop]:
+            if step in self._launch_numbers:
+                began, seconds = time.perf_counter(), self._launch_list.time(table, step, step + 1)
+                note_launch(plan, self._launch_numbers[step], began, seconds)
+                if settings.current().debug >= 2:
+                    debug.show_launch(plan, self._launch_numbers[step], seconds)
+            elif self._launch_list.run(table, step, step + 1) >= 0:
                 return step
         return -1
 
 
-def lay_out(structure: Structure, target: Target) -> tuple[Cut, dict[UOp, int], Ordered, list[UOp]]:
-    """The kernels, the row of each UOp that they were cut from, their order, and the outputs."""
-    graph, rows = structure.abstract()
-    cut = with_exchanges(cut_into_kernels(graph, target, len(structure.links)), structure.links)
-    is_state = [slot is not None for slot in structure.replaces]
-    return cut, rows, *order(cut, _replaced(cut, structure.replaces), is_state)
+class PlanLayout(NamedTuple):
+    """A plan before anything is scheduled or compiled."""
+
+    graph: KernelGraph
+    node_ids: dict[UOp, int]  # Of each UOp of the graph that was cut.
+    order: StepOrder
+    launches: dict[int, KernelCall]  # The steps that are kernels, by their index among all steps.
 
 
-def _replaced(cut: Cut, slots: Sequence[int | None]) -> list[UOp | None]:
-    """The input in each of these slots, if a kernel reads it."""
-    values = [value for call in cut.calls for value in (*call.buffers, call.base)]
-    inputs = {v.arg.number: v for v in values if v is not None and v.op is Ops.PARAM}
-    return [None if slot is None else inputs.get(slot) for slot in slots]
+def lay_out(signature: GraphSignature, target: Target) -> PlanLayout:
+    outputs, node_ids = signature.abstract()
+    graph = cut_into_kernels(outputs, target, len(signature.host_calls))
+    graph = with_host_calls(graph, signature.host_calls)
+    ordered = order(graph, signature.replaces)
+    steps = enumerate(ordered.steps)
+    launches = {i: s for i, s in steps if isinstance(s, KernelCall) and not is_host_call(s)}
+    return PlanLayout(graph, node_ids, ordered, launches)
 
 
-def _places(
-    ordered: Ordered, outputs: Sequence[UOp], first_output: int, checks: dict[int, UOp]
-) -> tuple[dict[UOp, Argument], dict[UOp, arena.Life]]:
-    """Where each output is, and when each temporary is needed."""
-    places = {value: Argument(first_output + number, 0) for number, value in enumerate(outputs)}
-    lives: dict[UOp, arena.Life] = {}
-    for number, step in enumerate(ordered.steps):
-        for value in [checks[step]] if isinstance(step, int) else step.buffers:
-            home = None if value.op is Ops.PARAM else ordered.homes.get(value)
-            if home is not None and home not in places:
-                first = lives[home].first if home in lives else number
-                lives[home] = arena.Life(first, number, capacity(home.shape) * home.dtype.itemsize)
-    return places, lives
+def _assign_memory(
+    ordered: StepOrder, signature: GraphSignature, alignment: int
+) -> tuple[dict[UOp, Argument], int]:
+    """Where each value that a step uses is stored, and the size of the arena."""
+    arena_slot = signature.first_output_slot + len(ordered.outputs)
+    locations = {v: Argument(n) for n, v in enumerate(ordered.outputs, signature.first_output_slot)}
+    lifetimes: dict[UOp, arena.Lifetime] = {}
+    for index, step in enumerate(ordered.steps):
+        for value in [step.flag] if isinstance(step, CheckStep) else step.buffers:
+            if value.op is Ops.PARAM:
+                locations[value] = Argument(value.arg.number)
+            elif (owner := ordered.owners[value]) not in locations:
+                first = lifetimes[owner].first_step if owner in lifetimes else index
+                lifetimes[owner] = arena.Lifetime(first, index, nbytes_of(owner))
+    offsets, arena_bytes = arena.pack(lifetimes, alignment)
+    locations |= {owner: Argument(arena_slot, offset) for owner, offset in offsets.items()}
+    shared = {v: locations[owner] for v, owner in ordered.owners.items() if owner in locations}
+    return locations | shared, arena_bytes
 
 
-_plans: Recent[Any, Plan] = Recent(512)
+def _encode(step: Step, locations: Mapping[UOp, Argument], code: Mapping[UOp, LoadedKernel]) -> Any:
+    """The step as a launch list takes it."""
+    if isinstance(step, CheckStep):
+        return StopIfSet(locations[step.flag])
+    if is_host_call(step):  # This only keeps the steps' indices: it is never run.
+        return StopIfSet(locations[step.writes[0]])
+    buffers = [locations[value] for value in step.buffers]
+    scalars = [Argument(scalar.arg.slot) for scalar in step.scalars]
+    return code[step.kernel.ast].launcher((*buffers, *scalars))
 
 
-def plan_for(structure: Structure, device: str) -> Plan:
+_plans: LRUCache[Any, Plan] = LRUCache(512)
+
+
+def plan_for(signature: GraphSignature, device: str) -> Plan:
     now = settings.current()
-    choices = now.beam, now.noopt, now.threads, now.tf32, now.cache, now.tuning
-    key = (structure.key, device, choices, generation())
-    return _plans.get(key) or _plans.put(key, Plan(structure, target_of(device)))
+    choices = now.beam, now.beam_seconds, now.noopt, now.threads, now.tf32, now.cache, now.tuning
+    key = (signature.key, device, choices, database.generation())
+    if (plan := _plans.get(key)) is None:
+        reason = why_new(key, _plans.latest_keys()) if now.debug else ""
+        plan = _plans.put(key, Plan(signature, target_of(device), reason))
+    return plan
+
+
+def _evaluate(values: Sequence[UOp], device: str, words: Mapping[UOp, int]) -> list[AnyMemory]:
+    """Computes `values` for FIND_NAN. `words` overrides BUFFERs' addresses and VARs' bits."""
+    signature = GraphSignature(values, [None] * len(values))
+    plan = plan_for(signature, device)
+    inputs = {node: on(device, memory_of(node)) for node in signature.buffers if node not in words}
+    results, temporaries = [allocate(v, device) for v in values], MEMORY[device](plan.arena_bytes)
+    table = [words[node] if node in words else inputs[node].address for node in signature.buffers]
+    table += [words[node] if node in words else bits_of(node) for node in signature.scalars]
+    table += [memory.address for memory in (*results, temporaries)]
+    if (failed := plan.start(table, signature, whole=True)) is not None:
+        raise check_error(failed)
+    return results
 
 
 def kernels_of(value: UOp, target: Target | None, device: str) -> list[Kernel]:
@@ -160,5 +199,5 @@ def kernels_of(value: UOp, target: Target | None, device: str) -> list[Kernel]:
         raise TypeError(f"kernels: expected a Target, got {type(target).__name__}")
     if value.op is Ops.BUFFER:
         return []
-    _, _, ordered, _ = lay_out(Structure([value], [None]), target or target_of(device))
-    return [step.kernel for step in ordered.steps if isinstance(step, Call)]
+    layout = lay_out(GraphSignature([value], [None]), target or target_of(device))
+    return [call.kernel for call in layout.launches.values()]

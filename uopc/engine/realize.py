@@ -1,28 +1,29 @@
-"""Computes pending storages so that every reader keeps the version that it saw."""
+"""Computes pending storages, in such a way that every reader keeps the version that it saw."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from uopc.engine.planning import plan_for
-from uopc.engine.state import (
+from uopc.engine.lazy import plan_for
+from uopc.engine.rounding import note_roundings
+from uopc.engine.signature import bits_of, check_error, reachable, signature_of
+from uopc.engine.storage import (
     LOCK,
     Storage,
     allocate,
     evict,
-    interrupts_deferred,
     memo,
+    memory_of,
     run_with_next_realize,
-    take_due,
+    take_pending_writes,
 )
-from uopc.engine.structure import Structure, reachable
-from uopc.engine.transfer import Crossing, arrive
-from uopc.errors import JitError
+from uopc.engine.transfer import finish_copy, unfinished_copies
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.uop import UOp, toposort
+from uopc.runtime.cpu.memory import Memory
 from uopc.runtime.devices import MEMORY, AnyMemory, on, on_host
-from uopc.runtime.memory import Memory
+from uopc.runtime.interrupts import interrupts_deferred
 
 if TYPE_CHECKING:
     from uopc.engine.plan import Plan
@@ -30,136 +31,91 @@ if TYPE_CHECKING:
 
 def realize(storages: Sequence[Storage]) -> None:
     """Gives each storage its value in its own memory, and runs this thread's pending writes."""
-    due = take_due()
+    writes = take_pending_writes()
     for storage in storages:
-        if storage.value is not storage.resident:
+        if storage.value is not storage.buffer:
             break
     else:
-        if not due:
+        if not writes:
             return
     with LOCK:
         try:
-            pending = [s for s in dict.fromkeys((*storages, *due)) if s.is_pending]
+            pending = [s for s in dict.fromkeys((*storages, *writes)) if s.is_pending]
             for device in dict.fromkeys([storage.device for storage in pending]):
                 _realize([s for s in pending if s.device == device], device, pending)
         except (IndexError, KeyboardInterrupt):
-            for storage in due:
+            for storage in writes:
                 if storage.is_pending and not storage.value.checked:
                     run_with_next_realize(storage)
             raise
 
 
-def _realize(targets: list[Storage], device: str, waiting: list[Storage]) -> None:
-    """`waiting` are all the storages whose writes a failed check undoes."""
-    nodes = _after_crossings(targets, waiting)
+def _realize(targets: list[Storage], device: str, all_pending: list[Storage]) -> None:
+    """Computes the `targets` of one device. A failed check undoes writes to `all_pending` too."""
+    nodes = _after_device_copies(targets, all_pending)
     if not (targets := [storage for storage in targets if storage.is_pending]):
         return
-    plan, inputs, words, outputs = _run_until_state_is_written(targets, nodes, device, waiting)
+    plan, inputs, table, outputs = _start_plan(targets, nodes, device, all_pending)
+    note_roundings(nodes, [storage.value for storage in targets])
     del nodes
     if not plan.writes_state:
         for storage, memory in zip(targets, outputs, strict=True):
-            storage.settle(memory)
+            storage.commit(memory)
         return
-    with interrupts_deferred():
-        # Only once the graph is gone can it be seen who else holds an old version.
-        replaced = [s.settle(memory) for s, memory in zip(targets, outputs, strict=True)]
+    with interrupts_deferred():  # Ctrl-C after a commit would leave its memory with stale data.
+        # Committing drops the graph, so an old version that survives it has another reader.
+        replaced = [s.commit(memory) for s, memory in zip(targets, outputs, strict=True)]
         try:
             evict(replaced)
         finally:
-            plan.finish(words)
+            plan.finish(table)
     del inputs  # They had to outlive the graph.
 
 
-def _after_crossings(targets: list[Storage], waiting: list[Storage]) -> list[UOp]:
-    """Computes what comes from other devices, there. Returns the graph that is then left."""
+def _after_device_copies(targets: list[Storage], all_pending: list[Storage]) -> list[UOp]:
+    """Computes and copies what `targets` need from other devices. Returns the remaining graph."""
     nodes = reachable([storage.value for storage in targets if storage.is_pending])
-    crossings = [node for node in nodes if type(node.arg) is Crossing and memo(node).known is None]
-    for node in crossings:
-        source = node.src[0]
+    copies = unfinished_copies(nodes)
+    for node in copies:
+        source, device = node.source, node.arg.source
         if source.op is not Ops.BUFFER:
-            device = node.arg.source
-            _realize([storage := Storage(source, device)], device, waiting)
+            _realize([storage := Storage(source, device)], device, all_pending)
             source = storage.value
-        arrive(node, memory_of(source))
-    return reachable([s.value for s in targets if s.is_pending]) if crossings else nodes
+        finish_copy(node, memory_of(source))
+    return reachable([s.value for s in targets if s.is_pending]) if copies else nodes
 
 
-def _run_until_state_is_written(
-    targets: list[Storage], nodes: list[UOp], device: str, waiting: list[Storage]
+def _start_plan(
+    targets: list[Storage], nodes: list[UOp], device: str, all_pending: list[Storage]
 ) -> tuple[Plan, list[AnyMemory], list[int], list[AnyMemory]]:
-    structure = structure_of(targets, nodes, device)
-    plan = plan_for(structure, device)
-    inputs = [on(device, memory_of(node)) for node in structure.buffers]
-    outputs = [allocate(s.value, device) if s.resident is None else s.memory for s in targets]
+    """Returns the plan, other memory that it uses, the table, and the targets' memory."""
+    signature = signature_of(targets, nodes, device)
+    plan = plan_for(signature, device)
+    inputs = [on(device, memory_of(node)) for node in signature.buffers]
+    outputs = [allocate(s.value, device) if s.buffer is None else s.memory for s in targets]
     arena = MEMORY[device](plan.arena_bytes)
-    words = [memory.address for memory in inputs]
-    words += [bits_of(node) for node in structure.scalars]
-    words += [memory.address for memory in (*outputs, arena)]
-    if (failed := plan.start(words, structure)) is not None:
-        check = structure.checks[failed]
-        _undo_writes([*targets, *waiting], check)
-        raise check_error(check)
+    table = [memory.address for memory in inputs]
+    table += [bits_of(node) for node in signature.scalars]
+    table += [memory.address for memory in (*outputs, arena)]
+    if (failed := plan.start(table, signature)) is not None:
+        _undo_writes([*targets, *all_pending], failed)
+        raise check_error(failed)
     for node in nodes:
         if node.src and node.op not in MOVEMENT:
             memo(node).evaluated = True
-    return plan, [*inputs, arena], words, outputs
-
-
-def structure_of(targets: list[Storage], nodes: list[UOp], device: str) -> Structure:
-    """What one plan computes. The storages that it fills on the way are added to `targets`."""
-    targets += _worth_keeping(nodes, targets, device)
-    return Structure([s.value for s in targets], [s.resident for s in targets], nodes)
-
-
-def memory_of(node: UOp) -> AnyMemory:
-    memory: AnyMemory | None = node.arg.memory
-    if memory is None:
-        raise JitError(
-            "this tensor has no data: it comes from a trace that failed, "
-            "or memory ran out while its old value was being saved"
-        )
-    return memory
-
-
-def bits_of(scalar: UOp) -> int:
-    bits: int | None = scalar.arg.bits
-    if bits is None:
-        raise ValueError(f"the Variable {scalar.arg.name} has no value: call bind on it")
-    return bits
-
-
-def check_error(check: UOp) -> IndexError:
-    return IndexError(f"{check.arg.message}, at {check.origin or 'an unknown line'}")
-
-
-def _worth_keeping(nodes: Sequence[UOp], targets: list[Storage], device: str) -> list[Storage]:
-    """Live tensors inside the graph that would otherwise be recomputed or cost a copy."""
-    costly = {storage.resident for storage in targets if storage.resident is not None}
-    costly.update(node for node in nodes if node.memo is not None and node.memo.evaluated)
-    if not costly:
-        return []
-    kept = dict.fromkeys(targets)
-    for node in nodes:
-        notes = node.memo
-        if notes is not None and notes.known is not None:
-            costly.discard(node)
-        elif node in costly or not costly.isdisjoint(node.src):
-            costly.add(node)
-            if notes is not None and (holder := notes.holder(node, device)):
-                kept[holder] = None
-    return list(kept)[len(targets) :]
+    return plan, [*inputs, arena], table, outputs
 
 
 def _undo_writes(targets: list[Storage], failed: UOp) -> None:
-    """Run at once, the line with the bad index would have raised before it wrote anything."""
+    """Run eagerly, the line with the bad index would have raised before it wrote anything."""
     for storage in targets:
-        while storage.earlier and failed in toposort([storage.value]):
-            storage.value, storage.earlier = storage.earlier[-1], storage.earlier[:-1]
+        while storage.undo_log and failed in toposort([storage.value]):
+            storage.value, storage.undo_log = storage.undo_log[-1], storage.undo_log[:-1]
             storage.note_change()
 
 
 def compute(value: UOp, device: str) -> AnyMemory:
-    """Memory that holds `value`, to be read at once."""
+    """Memory that holds `value`. Read it at once: it may be a tensor's own, and be overwritten."""
     if value.op is Ops.BUFFER:
         return memory_of(value)
     realize([storage := Storage(value, device)])

@@ -1,23 +1,23 @@
-"""Values that cross from one device to another."""
+"""Copies of values between devices, and into BUFFERs from arrays and files."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from io import BufferedReader
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from uopc.dtype import DType, storage_type
-from uopc.engine.state import LOCK, Storage, buffer, memo
+from uopc.engine.storage import LOCK, Storage, buffer, memo
 from uopc.ir.ops import Ops
 from uopc.ir.uop import Shape, UOp, capacity, upper
+from uopc.runtime.cpu.memory import Memory
 from uopc.runtime.cuda.driver import gpu
 from uopc.runtime.cuda.memory import copy_of_foreign
 from uopc.runtime.devices import AnyMemory, copy_to, from_array, on
-from uopc.runtime.memory import Memory
 
 
-class Crossing(NamedTuple):
+class DeviceCopy(NamedTuple):
     """The tag of a COPY whose source `realize` computes on another device.
 
     A jitted call runs on one device, so in its plan such a COPY is only its source.
@@ -35,23 +35,23 @@ def transferred(value: UOp, source: str, destination: str) -> UOp:
                 return buffer(copy_to(destination, memory), value.shape, value.dtype)
     root = value
     while root.op in (Ops.EXPAND, Ops.RESHAPE):
-        root = root.src[0]
+        root = root.source
     if root.op in (Ops.CONST, Ops.VAR):  # Any device can make it.
         return value
-    return UOp(Ops.COPY, value.dtype, (value,), Crossing(source, destination), value.shape)
+    return UOp(Ops.COPY, value.dtype, (value,), DeviceCopy(source, destination), value.shape)
 
 
-def buffer_of(elements: np.ndarray[Any, Any], dtype: DType, device: str) -> UOp:
+def buffer_of(elements: NDArray[Any], dtype: DType, device: str) -> UOp:
     """A BUFFER with a copy of an array, converted to the storage type of `dtype`."""
     return buffer(from_array(device, elements, storage_type(dtype)), elements.shape, dtype)
 
 
-def buffer_with_room(bits: np.ndarray[Any, Any], shape: Shape, dtype: DType, device: str) -> UOp:
+def buffer_with_capacity(bits: NDArray[Any], shape: Shape, dtype: DType, device: str) -> UOp:
     """A BUFFER of a shape that may be symbolic. What lies past the array's sizes is left unset."""
     memory = Memory(capacity(shape) * dtype.itemsize)
-    room = memory.array(storage_type(dtype), capacity(shape)).reshape([*map(upper, shape)])
+    padded = memory.array(storage_type(dtype), capacity(shape)).reshape([*map(upper, shape)])
     used: Any = (*map(slice, bits.shape), ...)
-    room[used] = bits
+    padded[used] = bits
     return buffer(on(device, memory), shape, dtype)
 
 
@@ -74,23 +74,27 @@ def wait_for(device: str) -> None:
         gpu().synchronize()
 
 
-def arrive(crossing: UOp, source: AnyMemory) -> None:
-    """Copies the source of a crossing over, into the tensor that waits for it if one does."""
-    device = crossing.arg.destination
-    holder = memo(crossing).holder(crossing, device) or Storage(crossing, device)
-    holder.settle(copy_to(device, source))
+def unfinished_copies(nodes: Sequence[UOp]) -> list[UOp]:
+    return [node for node in nodes if type(node.arg) is DeviceCopy and memo(node).known is None]
+
+
+def finish_copy(copy: UOp, source: AnyMemory) -> None:
+    """Makes a `DeviceCopy` known. If a live tensor has it as its value, that gets the memory."""
+    device = copy.arg.destination
+    holder = memo(copy).holder(copy, device) or Storage(copy, device)
+    holder.commit(copy_to(device, source))
 
 
 def move(storage: Storage, device: str) -> None:
-    """Puts a storage on another device. Its old memory stays with those who read it."""
+    """Puts a storage on another device. Graphs that read its old memory keep that."""
     if storage.device != device:
         with LOCK:
             value = transferred(storage.value, storage.device, device)
-            storage.device, storage.lent = device, False
+            storage.device, storage.may_be_aliased = device, False
             storage.note_change()
             if value.op is Ops.BUFFER:
-                storage.value = storage.resident = value
-                storage.earlier = ()
+                storage.value = storage.buffer = value
+                storage.undo_log = ()
             else:
-                storage.resident = None
+                storage.buffer = None
                 storage.write(value)

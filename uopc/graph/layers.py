@@ -1,4 +1,4 @@
-"""The built-in ops that own parameters. These have the names and layouts of those in `uopc.nn`."""
+"""The built-in ops that own parameters. Parameters are named and laid out as in `uopc.nn`."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ def _linear(context: OpContext, name: str, x: Tensor, width: Any, bias: bool) ->
 
 def _norm(context: OpContext, name: str, x: Tensor, eps: float) -> Tensor:
     weight = context.param(f"{name}.weight", x.shape[-1:], "ones", x.dtype)
-    return x.layernorm(eps=eps) * weight + context.param(
-        f"{name}.bias", x.shape[-1:], "zeros", x.dtype
-    )
+    scaled = x.layernorm(eps=eps) * weight
+    return scaled + context.param(f"{name}.bias", x.shape[-1:], "zeros", x.dtype)
 
 
 def _require_tokens(x: Tensor) -> None:

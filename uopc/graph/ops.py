@@ -10,17 +10,8 @@ import numpy as np
 
 from uopc.dtype import dtypes, storage_type, to_dtype
 from uopc.graph.registry import OpContext, built_in
+from uopc.ir.uop import UOp
 from uopc.tensor import Tensor
-
-_MOST_REPEATS = 1 << 16
-
-
-def _unary(name: str, function: Callable[[Tensor], Tensor]) -> None:
-    built_in(name)(lambda x: function(x))
-
-
-def _binary(name: str, function: Callable[[Tensor, Tensor], Any]) -> None:
-    built_in(name)(lambda a, b: function(a, b))
 
 
 def _reduction(name: str) -> None:
@@ -29,26 +20,30 @@ def _reduction(name: str) -> None:
         return getattr(x, name)(None if dims == () else dims, keepdim)
 
 
+def _unary(name: str, function: Callable[[Tensor], Tensor]) -> None:
+    built_in(name)(lambda x: function(x))  # The lambda hides the method's optional parameters.
+
+
+def _binary(name: str, function: Callable[[Tensor, Tensor], Any]) -> None:
+    built_in(name)(lambda a, b: function(a, b))
+
+
 for _name in "neg", "relu", "silu", "sigmoid", "tanh", "exp", "log", "sqrt":
     _unary(_name, getattr(Tensor, _name))
 for _name in "add", "sub", "mul", "mod", "pow", "matmul", "eq", "ne", "lt", "le", "gt", "ge":
     _binary(_name, getattr(operator, _name))
 for _name in "sum", "mean", "max", "min":
     _reduction(_name)
-_unary("identity", lambda x: x)
-_unary("transpose", lambda x: x.transpose(-2, -1))
-_unary("not", lambda x: x.eq(0))
 _binary("div", operator.truediv)
-_binary("and", lambda a, b: a.ne(0) & b.ne(0))
-_binary("or", lambda a, b: a.ne(0) | b.ne(0))
-_binary("fused_add_relu", lambda a, b: (a + b).relu())
-_binary("fused_sub_relu", lambda a, b: (a - b).relu())
-_binary("fused_matmul_relu", lambda a, b: (a @ b).relu())
-
-
-@built_in("fused_matmul_add")
-def _matmul_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    return a @ b + c
+built_in("identity")(lambda x: x)
+built_in("transpose")(lambda x: x.transpose(-2, -1))
+built_in("not")(lambda x: x.eq(0))
+built_in("and")(lambda a, b: a.ne(0) & b.ne(0))
+built_in("or")(lambda a, b: a.ne(0) | b.ne(0))
+built_in("fused_add_relu")(lambda a, b: (a + b).relu())
+built_in("fused_sub_relu")(lambda a, b: (a - b).relu())
+built_in("fused_matmul_relu")(lambda a, b: (a @ b).relu())
+built_in("fused_matmul_add")(lambda a, b, c: a @ b + c)
 
 
 @built_in("gelu")
@@ -145,12 +140,11 @@ def _dropout(x: Tensor, *, p: float = 0.5) -> Tensor:
 def _cross_entropy(
     logits: Tensor, labels: Tensor, *, reduction: str = "mean", ignore_index: int = -100
 ) -> Tensor:
-    classes_second = (
-        logits.permute(0, -1, *range(1, logits.ndim - 1)) if logits.ndim > 2 else logits
-    )
-    if labels.shape == logits.shape and labels.ndim > 2:
-        labels = labels.permute(0, -1, *range(1, labels.ndim - 1))
-    return classes_second.cross_entropy(labels, reduction, ignore_index=ignore_index)
+    if logits.ndim > 2:  # Tensor's method wants the classes on axis 1.
+        order = 0, -1, *range(1, logits.ndim - 1)
+        logits = logits.permute(order)
+        labels = labels.permute(order) if labels.ndim == logits.ndim else labels
+    return logits.cross_entropy(labels, reduction, ignore_index=ignore_index)
 
 
 @built_in("mse_loss")
@@ -164,7 +158,10 @@ def _mse_loss(predicted: Tensor, target: Tensor) -> Tensor:
 def _constant(
     context: OpContext, *, value: Any, dtype: str | None = None, shape: Any = None
 ) -> Any:
-    tensor = Tensor(context.size(value) if isinstance(value, str) else value)
+    tensor = Tensor(given := context.size(value) if isinstance(value, str) else value)
+    # A size is int32 if it fits, but a symbolic one has to take the type that its bound needs.
+    if dtype is None and isinstance(given, UOp) and dtypes.from_py(given.low) is not tensor.dtype:
+        raise ValueError(f"{value!r} varies, and may or may not fit int32: give a dtype")
     if dtype is not None or (tensor.dtype.is_float and not isinstance(value, np.ndarray)):
         wanted = context.default_dtype if dtype is None else to_dtype(dtype)
         if isinstance(value, str):
@@ -177,7 +174,7 @@ def _constant(
 
 
 def _holds(dtype: Any, values: np.ndarray[Any, Any]) -> bool:
-    """A float may be rounded, but not to infinity."""
+    """Whether `dtype` can represent the values. A float may be rounded, but not to infinity."""
     with np.errstate(all="ignore"):
         held = values.astype(storage_type(dtype) if dtype is not dtypes.bfloat16 else np.float32)
     if dtype.is_float:
@@ -188,30 +185,3 @@ def _holds(dtype: Any, values: np.ndarray[Any, Any]) -> bool:
 @built_in("range", context=True)
 def _range(context: OpContext, *, stop: int | str, start: int | str = 0, step: int = 1) -> Tensor:
     return Tensor.arange(context.size(start), context.size(stop), step, dtype=dtypes.int64)
-
-
-def _outputs_of_the_graph(attributes: Mapping[str, Any], graphs: Mapping[str, int]) -> int | None:
-    return count if (count := graphs[attributes["graph"]]) > 1 else None
-
-
-@built_in("call", context=True, outputs=_outputs_of_the_graph, subgraphs=["graph"])
-def _call(context: OpContext, *inputs: Tensor, graph: str) -> list[Tensor]:
-    return context.call(graph, inputs)
-
-
-@built_in("repeat", params=True, outputs=_outputs_of_the_graph, subgraphs=["graph"])
-def _repeat(
-    context: OpContext, *inputs: Tensor, n: int | str, graph: str | None = None,
-    op: str | None = None, shared: bool = False, **attributes: Any,
-) -> list[Tensor]:  # fmt: skip
-    """The outputs of each turn replace the first inputs. The other inputs go to every turn."""
-    if not isinstance(count := context.size(n), int) or not 0 <= count <= _MOST_REPEATS:
-        raise ValueError(f"n must be a fixed number from 0 to {_MOST_REPEATS}, got {count}")
-    values, carried = list(inputs), len(context.node.outputs)
-    for turn in range(count):
-        inner = context if shared else context.separate(str(turn))
-        results = inner.call(graph, values) if graph else inner.apply(op or "", values, attributes)
-        if not len(results) == carried <= len(values):
-            raise ValueError(f"{len(results)} outputs cannot replace {carried} of its inputs")
-        values[:carried] = results
-    return values[:carried]

@@ -1,59 +1,96 @@
-"""The tensors behind a program's parameters."""
+"""The tensors that hold a Program's parameters, and their initial values, as in PyTorch."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from uopc.engine.state import LOCK
+from uopc.dtype import DType, dtypes, promote
+from uopc.engine.storage import LOCK
 from uopc.errors import GraphError, UopcError
-from uopc.graph.initial import first_value
 from uopc.graph.records import Param
 from uopc.tensor import Tensor, no_grad
-from uopc.tensor.autograd import outside_the_trace
+from uopc.tensor.autograd.tape import outside_the_trace
+
+Shape = tuple[int, ...]
+
+
+def _fans(shape: Shape) -> tuple[int, int]:
+    """The fan-in and the fan-out. For a vector, both are its length."""
+    if len(shape) < 2:
+        return (max(math.prod(shape), 1),) * 2
+    receptive_field = math.prod(shape[2:])
+    return max(shape[1] * receptive_field, 1), max(shape[0] * receptive_field, 1)
+
+
+def _uniform(shape: Shape, dtype: DType, variance: float) -> Tensor:
+    bound = math.sqrt(3 * variance)
+    return Tensor.uniform(shape, low=-bound, high=bound, dtype=dtype)
+
+
+def _normal(shape: Shape, dtype: DType, variance: float) -> Tensor:
+    return Tensor.normal(shape, std=math.sqrt(variance), dtype=dtype)
+
+
+INITS: dict[str, Callable[[Shape, DType], Tensor]] = {
+    "zeros": lambda shape, dtype: Tensor.zeros(shape, dtype=dtype),
+    "ones": lambda shape, dtype: Tensor.ones(shape, dtype=dtype),
+    "normal": lambda shape, dtype: Tensor.randn(shape, dtype=dtype),
+    "uniform": lambda shape, dtype: Tensor.rand(shape, dtype=dtype),
+    "xavier_uniform": lambda shape, dtype: _uniform(shape, dtype, 2 / sum(_fans(shape))),
+    "xavier_normal": lambda shape, dtype: _normal(shape, dtype, 2 / sum(_fans(shape))),
+    "kaiming_uniform": lambda shape, dtype: _uniform(shape, dtype, 2 / _fans(shape)[0]),
+    "kaiming_normal": lambda shape, dtype: _normal(shape, dtype, 2 / _fans(shape)[0]),
+}
+
+
+def _initial_value(init: str, shape: Shape, dtype: DType, scale: float) -> Tensor:
+    if not dtype.is_float and (init not in ("zeros", "ones") or scale != 1):
+        raise ValueError(f"a parameter of {dtype.name} can start only as zeros or ones")
+    if scale == 1:
+        return INITS[init](shape, dtype).detach().clone()
+    return (INITS[init](shape, promote(dtype, dtypes.float32)) * scale).cast(dtype).detach().clone()
 
 
 class Parameters:
     def __init__(self, given: Mapping[str, Tensor]) -> None:
         for key, tensor in given.items():
             if not isinstance(tensor, Tensor):
-                raise GraphError(
-                    f"parameter {key!r}: expected a Tensor, got {type(tensor).__name__}"
-                )
+                got = type(tensor).__name__
+                raise GraphError(f"parameter {key!r}: expected a Tensor, got {got}")
         self.tensors: dict[str, Tensor] = {}
-        self.unclaimed = dict(given)
-        self.source: object = None  # A file that has to supply all that are yet to be made.
+        self.unclaimed = dict(given)  # Given or loaded, but not yet asked for by a graph.
+        self.file: object = None  # If set, every parameter still to be made must come from this.
 
-    def make(self, records: Mapping[str, Param]) -> None:
-        """Makes those that are missing, in the order of their keys."""
+    def make(self, specs: Mapping[str, Param]) -> None:
+        """Makes or adopts the missing parameters, in the order of their keys."""
         new = {}
         with LOCK, outside_the_trace():
-            for key in sorted(records.keys() - self.tensors.keys()):
-                record = records[key]
-                assert record.dtype is not None
+            for key in sorted(specs.keys() - self.tensors.keys()):
+                spec = specs[key]
+                assert spec.dtype is not None
                 if (tensor := self.unclaimed.get(key)) is not None:
-                    _require_alike(key, tensor, record)
-                elif self.source is not None:
-                    raise GraphError(f"{self.source} lacks the parameter {key!r}")
+                    _require_match(key, tensor, spec)
+                elif self.file is not None:
+                    raise GraphError(f"{self.file} lacks the parameter {key!r}")
                 else:
                     try:
-                        shape = tuple([int(size or 0) for size in record.shape])
-                        tensor = first_value(record.init, shape, record.dtype, record.scale)
+                        shape = tuple([int(size or 0) for size in spec.shape])
+                        tensor = _initial_value(spec.init, shape, spec.dtype, spec.scale)
                     except ValueError as error:
                         raise GraphError(f"parameter {key!r}: {error}") from None
                 new[key] = tensor.realize()
             for key, tensor in new.items():
                 self.unclaimed.pop(key, None)
-                set_frozen(tensor, records[key].frozen)
+                set_frozen(tensor, specs[key].frozen)
             if new:
                 self.tensors = dict(sorted((self.tensors | new).items()))
 
-    def find(self, key: str, record: Param) -> Tensor:
+    def find(self, key: str, spec: Param) -> Tensor:
         if key not in self.tensors:
-            self.make({key: record})
-        _require_alike(key, self.tensors[key], record)
+            self.make({key: spec})
+        _require_match(key, self.tensors[key], spec)
         return self.tensors[key]
 
     def named(self, key: str) -> Tensor:
@@ -63,9 +100,9 @@ class Parameters:
         return self.tensors[key]
 
     def update(self, values: Mapping[str, Any]) -> None:
-        """All are checked and read before any is written."""
+        """Assigns new values. All are checked and read before any is written."""
         with no_grad():
-            pairs = [(self.named(k), _fitted(k, v, self.named(k))) for k, v in values.items()]
+            pairs = [(self.named(k), _converted(k, v, self.named(k))) for k, v in values.items()]
             written = [tensor.assign(value) for tensor, value in pairs]
         del pairs
         if written:
@@ -78,21 +115,18 @@ def set_frozen(tensor: Tensor, frozen: bool) -> None:
         tensor.grad = None
 
 
-def _require_alike(key: str, tensor: Tensor, record: Param) -> None:
-    if (tensor.shape, tensor.dtype) != (record.shape, record.dtype):
-        assert record.dtype is not None
-        raise GraphError(
-            f"the parameter {key!r} is {tensor.dtype.name}{list(tensor.shape)}, "
-            f"and cannot change to {record.dtype.name}{list(record.shape)}"
-        )
+def _require_match(key: str, tensor: Tensor, spec: Param) -> None:
+    if (tensor.shape, tensor.dtype) != (spec.shape, spec.dtype):
+        assert spec.dtype is not None
+        old, new = f"{tensor.dtype.name}{[*tensor.shape]}", f"{spec.dtype.name}{[*spec.shape]}"
+        raise GraphError(f"the parameter {key!r} is {old}, and cannot change to {new}")
 
 
-def _fitted(key: str, value: Any, like: Tensor) -> Tensor:
+def _converted(key: str, value: Any, like: Tensor) -> Tensor:
     is_python = isinstance(value, list | tuple | int | float)
+    dtype = like.dtype if is_python and like.dtype.is_float else None
     try:
-        tensor = Tensor(
-            value, like.device, like.dtype if is_python and like.dtype.is_float else None
-        )
+        tensor = Tensor(value, like.device, dtype)
     except UopcError as error:
         raise GraphError(f"parameter {key!r}: {error}") from None
     if tensor.shape != like.shape:
@@ -101,8 +135,6 @@ def _fitted(key: str, value: Any, like: Tensor) -> Tensor:
     if tensor.dtype is not like.dtype:
         back, given = converted.cast(tensor.dtype).numpy(), tensor.numpy()
         if not np.array_equal(back, given, equal_nan=tensor.dtype.is_float):
-            raise GraphError(
-                f"parameter {key!r}: {like.dtype.name} cannot hold these values of "
-                f"{tensor.dtype.name} exactly: convert them first"
-            )
+            why = f"{like.dtype.name} cannot hold these values of {tensor.dtype.name} exactly"
+            raise GraphError(f"parameter {key!r}: {why}: convert them first")
     return converted

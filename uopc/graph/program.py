@@ -12,23 +12,14 @@ import numpy as np
 
 from uopc.dtype import DTypeLike, is_whole
 from uopc.errors import GraphError
-from uopc.graph import files, registry
-from uopc.graph.check import Checked, check_program
-from uopc.graph.initial import INITS
-from uopc.graph.records import (
-    Input,
-    Node,
-    Param,
-    Parts,
-    Size,
-    checked_attribute,
-    checked_dims,
-    checked_dtype,
-    checked_name,
-    checked_shape,
-)
+from uopc.graph import records, registry, serialize
+from uopc.graph.check import CheckedGraph, check_program
+from uopc.graph.expansion import check_expansion
+from uopc.graph.parameters import INITS
+from uopc.graph.records import Input, Node, Param, Parts, Size, checked_dims, checked_name
+from uopc.util.json_files import read_document, write_document
 
-_MOST_OUTPUTS = 1 << 16
+_MAX_OUTPUTS = 1 << 16
 
 
 class Value(str):
@@ -48,7 +39,7 @@ class Graph:
         self.inputs: dict[str, Input] = {}
         self.params: dict[str, Param] = {}
         self.nodes: dict[str, Node] = {}
-        self.outputs: dict[str, str] = {}  # The value behind each.
+        self.outputs: dict[str, str] = {}  # From an output's name to its value's.
         self._values: set[str] = set()
         self._unnamed: Counter[str] = Counter()
 
@@ -57,10 +48,10 @@ class Graph:
     ) -> Value:
         """Declares an input. A size in its shape may be the name of a dimension."""
         where = f"graph {self.name!r}, input {name!r}"
-        sizes = None if shape is None else checked_shape(shape, where, open_sizes=True)
-        record = Input(checked_name(name, where), sizes, checked_dtype(dtype, where))
+        sizes = None if shape is None else records.checked_shape(shape, where, allow_none=True)
+        spec = Input(checked_name(name, where), sizes, records.checked_dtype(dtype, where))
         (value,) = self._define([name], where)
-        self.inputs[record.name] = record
+        self.inputs[spec.name] = spec
         return value
 
     def param(
@@ -75,10 +66,11 @@ class Graph:
             raise GraphError(f"{where}: frozen must be a bool and scale a number")
         if not math.isfinite(scale):
             raise GraphError(f"{where}: the scale is {scale}")
-        sizes, kind = checked_shape(shape, where, open_sizes=False), checked_dtype(dtype, where)
-        record = Param(checked_name(name, where), sizes, init, kind, frozen, float(scale))
+        sizes = records.checked_shape(shape, where, allow_none=False)
+        kind = records.checked_dtype(dtype, where)
+        spec = Param(checked_name(name, where), sizes, init, kind, frozen, float(scale))
         (value,) = self._define([name], where)
-        self.params[record.name] = record
+        self.params[spec.name] = spec
         return value
 
     def op(
@@ -101,34 +93,46 @@ class Graph:
         where = f"graph {self.name!r}, node {name!r} ({op})"
         if checked_name(name, where) in self.nodes:
             raise GraphError(f"{where}: there is a node of that name already")
-        sources = tuple([None if value is None else self._own(value, where) for value in inputs])
-        held = {
-            key: checked_attribute(
-                value.name if isinstance(value, Graph) else value, f"{where}: its attribute {key!r}"
-            )
-            for key, value in attributes.items()
-        }
+        sources = tuple([None if x is None else self._name_of(x, where) for x in inputs])
+        held = {}
+        for key, value in attributes.items():
+            value = value.name if isinstance(value, Graph) else value
+            held[key] = records.checked_attribute(value, f"{where}: its attribute {key!r}")
         if outputs is None:
             counts = {graph.name: len(graph.outputs) for graph in self._program.graphs.values()}
-            outputs = registry.outputs_of(op, held, counts)
+            outputs = registry.output_count(op, held, counts)
         if outputs is None:
-            names, is_tuple = [name], False
+            names = [name]
         elif isinstance(outputs, list | tuple):
-            names, is_tuple = list(outputs), True
-        elif isinstance(outputs, int) and 0 < outputs <= _MOST_OUTPUTS:
-            names, is_tuple = [f"{name}:{number}" for number in range(outputs)], True
+            names = list(outputs)
+        elif isinstance(outputs, int) and 0 < outputs <= _MAX_OUTPUTS:
+            names = [f"{name}:{number}" for number in range(outputs)]
         else:
             raise GraphError(f"{where}: it cannot have {outputs!r} outputs")
         values = self._define(names, where)
         self.nodes[str(name)] = Node(str(name), op, sources, tuple(map(str, names)), held)
-        return values if is_tuple else values[0]
+        return values[0] if outputs is None else values
 
     def output(self, name: str, value: str) -> None:
         """Declares an output. Results list them in this order."""
         where = f"graph {self.name!r}, output {name!r}"
         if checked_name(name, where) in self.outputs:
             raise GraphError(f"{where}: there is an output of that name already")
-        self.outputs[str(name)] = self._own(value, where)
+        self.outputs[str(name)] = self._name_of(value, where)
+
+    def _parts(self) -> Parts:
+        inputs, params = [*self.inputs.values()], [*self.params.values()]
+        return Parts(inputs, params, [*self.nodes.values()], dict(self.outputs))
+
+    def _add_parts(self, parts: Parts) -> None:
+        for declared in parts.inputs:
+            self.input(*declared)
+        for param in parts.params:
+            self.param(*param)
+        for node in parts.nodes:
+            self._add(node.op, node.inputs, node.name, node.outputs, node.attributes)
+        for output in parts.outputs.items():
+            self.output(*output)
 
     def _fresh_name(self, op: str) -> str:
         while True:
@@ -147,12 +151,11 @@ class Graph:
             value.graph = self
         return values
 
-    def _own(self, value: object, where: str) -> str:
+    def _name_of(self, value: object, where: str) -> str:
         if not isinstance(value, str):
             hint = "pick one of the parts" if isinstance(value, tuple) else "use the op 'constant'"
             raise GraphError(f"{where}: expected a value, got a {type(value).__name__}: {hint}")
-        if isinstance(value, Value) and value.graph not in (None, self):
-            assert value.graph is not None
+        if isinstance(value, Value) and value.graph is not None and value.graph is not self:
             raise GraphError(f"{where}: {str(value)!r} belongs to the graph {value.graph.name!r}")
         return str(value)
 
@@ -170,9 +173,9 @@ class Graph:
         return "\n  ".join([f"graph {self.name}:", *lines])
 
 
-def type_text(record: Input | Param) -> str:
-    sizes = ["..."] if record.shape is None else ["?" if s is None else s for s in record.shape]
-    return f"{record.dtype.name if record.dtype else ''}[{', '.join(map(str, sizes))}]"
+def type_text(spec: Input | Param) -> str:
+    sizes = ["..."] if spec.shape is None else ["?" if s is None else s for s in spec.shape]
+    return f"{spec.dtype.name if spec.dtype else ''}[{', '.join(map(str, sizes))}]"
 
 
 def node_text(node: Node) -> str:
@@ -181,12 +184,14 @@ def node_text(node: Node) -> str:
 
 
 def attribute_texts(node: Node) -> list[str]:
-    return [f"{key}={_brief(value)}" for key, value in node.attributes.items()]
+    return [f"{key}={_short_repr(value)}" for key, value in node.attributes.items()]
 
 
-def _brief(value: Any) -> str:
+def _short_repr(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        return repr(value.tolist()) if value.size <= 8 else f"{value.dtype}{list(value.shape)}"
+        # An array without elements can still have any number of empty rows.
+        is_short = math.prod(size or 1 for size in value.shape) <= 8
+        return repr(value.tolist()) if is_short else f"{value.dtype}{list(value.shape)}"
     return repr(value)
 
 
@@ -204,48 +209,40 @@ class Program:
         return self.graphs.get(name) or self.graphs.setdefault(name, Graph(self, name))
 
     def check(self) -> None:
-        """Raises a GraphError for the first fault that shows without the sizes of the inputs."""
-        self._checked()
+        """Raises a GraphError for the first error that can be found without the inputs' sizes."""
+        check_expansion(self._checked(), checked_dims(self.dims, "Program"))
 
-    def _checked(self) -> dict[str, Checked]:
+    def _checked(self) -> dict[str, CheckedGraph]:
         return check_program(self._parts())
 
     def _parts(self) -> dict[str, Parts]:
-        return {
-            name: Parts(
-                [*g.inputs.values()], [*g.params.values()], [*g.nodes.values()], dict(g.outputs)
-            )
-            for name, g in self.graphs.items()
-        }
+        return {name: graph._parts() for name, graph in self.graphs.items()}
+
+    def _json(self) -> str:
+        return serialize.to_json(self.dims, self._parts())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes JSON, which replaces any old file only once it is whole."""
-        files.write(self.dims, self._parts(), path)
+        """Writes JSON, which replaces any old file only once it is complete."""
+        write_document(path, self._json(), serialize.MAX_BYTES)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Program:
         """Reads what `save` wrote. Its ops need to be registered only when it runs."""
-        dims, graphs = files.read(path)
         try:
+            document = read_document(path, serialize.FORMAT, serialize.VERSION, serialize.MAX_BYTES)
+        except ValueError as error:
+            raise GraphError(str(error)) from None
+        try:
+            dims, graphs = serialize.parse(document)
             program = Program(dims)
             for name, parts in graphs.items():
-                graph = program.graph(name)
-                for declared in parts.inputs:
-                    graph.input(*declared)
-                for param in parts.params:
-                    graph.param(*param)
-                for node in parts.nodes:
-                    graph._add(node.op, node.inputs, node.name, node.outputs, node.attributes)
-                for output in parts.outputs.items():
-                    graph.output(*output)
+                program.graph(name)._add_parts(parts)
         except GraphError as error:
             raise GraphError(f"cannot read {path}: {error}") from None
         return program
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Program):
-            return NotImplemented
-        return files.text_of(self.dims, self._parts()) == files.text_of(other.dims, other._parts())
+        return self._json() == other._json() if isinstance(other, Program) else NotImplemented
 
     __hash__ = None  # type: ignore[assignment]
 

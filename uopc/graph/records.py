@@ -1,6 +1,4 @@
-"""The parts of a graph, as plain records, and the forms that their fields may take."""
-
-from __future__ import annotations
+"""The parts of a graph, as named tuples, and the validation of their fields."""
 
 import math
 from collections.abc import Mapping
@@ -14,11 +12,11 @@ from uopc.tensor import Tensor
 
 # A number, the name of a dimension, a product such as "Batch*Time", or None for any size.
 Size: TypeAlias = int | str | None
-MOST_ELEMENTS, MOST_AXES, DEEPEST_ATTRIBUTE = 1 << 60, 64, 32
+MAX_ELEMENTS, MAX_AXES, MAX_NESTING = 1 << 60, 64, 32  # Nesting is that of lists in an attribute.
 
 
 class Input(NamedTuple):
-    """With no `shape` it takes any. With no `dtype`, the default float type or any other kind."""
+    """A graph's input. A `shape` or `dtype` of None allows any, but floats must be the default."""
 
     name: str
     shape: tuple[Size, ...] | None
@@ -26,7 +24,7 @@ class Input(NamedTuple):
 
 
 class Param(NamedTuple):
-    """Its first value is `scale` times what `init` gives."""
+    """A graph's parameter. Its initial value is `scale` times what the initialiser `init` gives."""
 
     name: str
     shape: tuple[Size, ...]
@@ -47,7 +45,7 @@ class Node(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """All that one graph holds."""
+    """The contents of one graph, as the checker and the file format take them."""
 
     inputs: list[Input]
     params: list[Param]
@@ -65,24 +63,24 @@ def checked_dims(dims: Mapping[str, int], where: str) -> dict[str, int]:
     if not isinstance(dims, Mapping):
         raise GraphError(f"{where}: dims must map names to sizes, got {type(dims).__name__}")
     for name, size in dims.items():
-        if not is_whole(size) or not 0 <= size <= MOST_ELEMENTS:
+        if not is_whole(size) or not 0 <= size <= MAX_ELEMENTS:
             raise GraphError(f"{where}: the dimension {name!r} cannot have the size {size!r}")
     return {checked_name(name, where): int(size) for name, size in dims.items()}
 
 
-def checked_shape(shape: Any, where: str, open_sizes: bool) -> tuple[Size, ...]:
-    if not isinstance(shape, list | tuple) or len(shape) > MOST_AXES:
-        raise GraphError(f"{where}: a shape is a list of up to {MOST_AXES} sizes, got {shape!r}")
+def checked_shape(shape: Any, where: str, allow_none: bool) -> tuple[Size, ...]:
+    if not isinstance(shape, list | tuple) or len(shape) > MAX_AXES:
+        raise GraphError(f"{where}: a shape is a list of up to {MAX_AXES} sizes, got {shape!r}")
     for size in shape:
         is_name = isinstance(size, str) and size
-        if not (is_name or (is_whole(size) and size >= 0) or (size is None and open_sizes)):
+        if not (is_name or (is_whole(size) and size >= 0) or (size is None and allow_none)):
             raise GraphError(f"{where}: {size!r} is neither a size nor the name of one")
     require_no_overflow([int(size) for size in shape if is_whole(size)], where)
     return tuple([int(size) if is_whole(size) else size for size in shape])
 
 
 def require_no_overflow(sizes: list[int], where: str) -> None:
-    if math.prod(max(size, 1) for size in sizes) > MOST_ELEMENTS:
+    if math.prod(max(size, 1) for size in sizes) > MAX_ELEMENTS:
         raise GraphError(f"{where}: the size of the shape {tuple(sizes)} overflows")
 
 
@@ -94,9 +92,9 @@ def checked_dtype(dtype: Any, where: str) -> DType | None:
 
 
 def checked_attribute(value: Any, where: str, depth: int = 0) -> Any:
-    """A copy that can be saved, and that no later change by the caller reaches."""
-    if depth > DEEPEST_ATTRIBUTE:
-        raise GraphError(f"{where} is nested more than {DEEPEST_ATTRIBUTE} deep")
+    """A serialisable copy of an attribute, which the caller's later changes do not affect."""
+    if depth > MAX_NESTING:
+        raise GraphError(f"{where} is nested more than {MAX_NESTING} deep")
     if isinstance(value, Tensor):
         value = value.numpy()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "U":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import inspect
 import math
@@ -13,9 +12,10 @@ from uopc.dtype import DType, DTypeLike, is_whole
 from uopc.errors import GraphError
 from uopc.graph.records import Node, checked_name
 from uopc.tensor import Tensor
+from uopc.util.warn import suggestion
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-# From a node's attributes, and the number of outputs of each graph. None is one plain value.
+# A node's number of outputs, from its attributes and each graph's. None is one value, not a tuple.
 Outputs: TypeAlias = Callable[[Mapping[str, Any], Mapping[str, int]], int | None]
 
 _ATTRIBUTE_TYPES: dict[str, Callable[[Any], bool]] = {
@@ -37,10 +37,10 @@ class OpContext(Protocol):
 
     @property
     def default_dtype(self) -> DType:
-        """That of the RuntimeConfig."""
+        """The RuntimeConfig's default float type."""
 
     def size(self, size: int | str) -> Any:
-        """The value of a size that may name dimensions. It is symbolic if one of those is."""
+        """The value of a size that may name dimensions. It is symbolic if a dimension is."""
 
     def param(
         self, name: str, shape: Sequence[Any], init: str = "xavier_uniform",
@@ -49,19 +49,21 @@ class OpContext(Protocol):
         """A parameter of this node, with the key `graph/node.name`."""
 
     def call(self, graph: str, inputs: Sequence[Any]) -> list[Any]:
-        """The outputs of another graph."""
+        """Runs another graph, and returns its outputs."""
 
     def apply(self, op: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> list[Any]:
-        """The outputs of another op."""
+        """Runs another op, and returns its outputs."""
 
     def separate(self, label: str) -> OpContext:
         """A context whose `param`, `call` and `apply` have parameters of their own."""
 
 
 class Op(NamedTuple):
+    """A function, its signature, and from `outputs` on the arguments of `register_op`."""
+
     function: Callable[..., Any]
-    least_inputs: int
-    most_inputs: float
+    min_inputs: int
+    max_inputs: float
     attributes: Mapping[str, inspect.Parameter]
     takes_any_attribute: bool
     outputs: int | Outputs | None
@@ -69,6 +71,10 @@ class Op(NamedTuple):
     params: bool
     subgraphs: Sequence[str]
     symbolic: bool
+
+    @property
+    def is_built_in(self) -> bool:
+        return str(self.function.__module__).startswith("uopc.")
 
 
 _ops: dict[str, Op] = {}
@@ -84,28 +90,21 @@ def register_op(
     `outputs`, a number or a function of the attributes and of each graph's number of outputs, it
     returns several tensors. With `context` it gets an `OpContext` first. Set `params` if it makes
     parameters, and list in `subgraphs` the attributes that name graphs. Set `symbolic` if it is
-    right for symbolic sizes, which equal no number; otherwise each size gets a plan of its own.
+    correct for symbolic sizes, which equal no number; otherwise each size gets a plan of its own.
     """
     checked_name(name, "register_op")
 
     def register(function: Function) -> Function:
-        earlier = _ops.get(name)
-        if earlier and str(earlier.function.__module__).startswith("uopc."):
+        if name in _ops and _ops[name].is_built_in:
             raise GraphError(f"register_op: {name!r} is built in")
         listed = list(inspect.signature(function).parameters.values())[context or params :]
         inputs = [p for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        _ops[name] = Op(
-            function,
-            sum(p.default is p.empty for p in inputs),
-            math.inf if any(p.kind is p.VAR_POSITIONAL for p in listed) else len(inputs),
-            {p.name: p for p in listed if p.kind is p.KEYWORD_ONLY},
-            any(p.kind is p.VAR_KEYWORD for p in listed),
-            outputs,
-            context or params,
-            params,
-            tuple(subgraphs),
-            symbolic,
-        )
+        least = sum(p.default is p.empty for p in inputs)
+        most = math.inf if any(p.kind is p.VAR_POSITIONAL for p in listed) else len(inputs)
+        attributes = {p.name: p for p in listed if p.kind is p.KEYWORD_ONLY}
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in listed)
+        options = outputs, context or params, params, tuple(subgraphs), symbolic
+        _ops[name] = Op(function, least, most, attributes, takes_any, *options)
         return function
 
     return register
@@ -114,8 +113,8 @@ def register_op(
 built_in = functools.partial(register_op, symbolic=True)
 
 
-def outputs_of(name: str, attributes: Mapping[str, Any], graphs: Mapping[str, int]) -> int | None:
-    """None for one plain value, and for a node whose faults a later check will name."""
+def output_count(name: str, attributes: Mapping[str, Any], graphs: Mapping[str, int]) -> int | None:
+    """A node's number of outputs. None for one plain value, or if its attributes are invalid."""
     outputs = _ops[name].outputs if name in _ops else None
     if outputs is None or isinstance(outputs, int):
         return outputs
@@ -125,12 +124,16 @@ def outputs_of(name: str, attributes: Mapping[str, Any], graphs: Mapping[str, in
         return None
 
 
-def op_for(name: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Op:
-    """The op, if it takes these. Raises a ValueError that says why if not."""
+def op_named(name: str) -> Op:
     if (op := _ops.get(name)) is None:
-        close = difflib.get_close_matches(name, _ops, 1)
-        raise ValueError(f"unknown op {name!r}" + "".join(f": is it {c!r}?" for c in close))
-    least, most = op.least_inputs, op.most_inputs
+        raise ValueError(f"unknown op {name!r}{suggestion(name, _ops)}")
+    return op
+
+
+def op_for(name: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Op:
+    """Looks up an op, and raises a ValueError unless it takes these inputs and attributes."""
+    op = op_named(name)
+    least, most = op.min_inputs, op.max_inputs
     if not least <= len(inputs) <= most:
         upto = "" if most == least else " or more" if most == math.inf else f" to {most}"
         raise ValueError(f"{name} takes {least}{upto} inputs, got {len(inputs)}")
@@ -140,19 +143,19 @@ def op_for(name: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> O
         if key not in op.attributes and not op.takes_any_attribute:
             known = ", ".join(op.attributes) or "none"
             raise ValueError(f"unknown attribute {key!r}: {name} takes {known}")
-        if key in op.attributes and not _fits(value, wanted := op.attributes[key].annotation):
-            raise ValueError(f"the attribute {key!r} must be {_spelled(wanted)}, got {value!r}")
+        if key in op.attributes and not _has_type(value, wanted := op.attributes[key].annotation):
+            raise ValueError(f"the attribute {key!r} must be {_type_name(wanted)}, got {value!r}")
     for key, parameter in op.attributes.items():
         if parameter.default is parameter.empty and key not in attributes:
             raise ValueError(f"{name} needs the attribute {key!r}")
     return op
 
 
-def _spelled(annotation: Any) -> str:
+def _type_name(annotation: Any) -> str:
     return annotation.__name__ if isinstance(annotation, type) else str(annotation)
 
 
-def _fits(value: Any, annotation: Any) -> bool:
-    """Only plain annotations are checked."""
-    tests = [_ATTRIBUTE_TYPES.get(part) for part in _spelled(annotation).split(" | ")]
+def _has_type(value: Any, annotation: Any) -> bool:
+    """An annotation that is not in `_ATTRIBUTE_TYPES` admits any value."""
+    tests = [_ATTRIBUTE_TYPES.get(part) for part in _type_name(annotation).split(" | ")]
     return any(test is None or test(value) for test in tests)

@@ -1,7 +1,10 @@
 """Kernels: trees of loops around scalar expressions.
 
-A block (SINK, FOLD or STAGE) owns the ranges in its LOOPS. It sits just inside the last loop that
-it reads, so the tree follows from the expressions and from one order of all the ranges.
+A *block* is a loop nest: the SINK with the kernel's stores, a FOLD for a reduction, or a STAGE that
+fills scratch memory. It owns the ranges (loop counters) in its LOOPS, and *guards*: indices that
+must be negative for an iteration to count. Nothing says where a block is: it sits just inside the
+last loop whose counter it reads. So the tree follows from the expressions and from one order of
+all the ranges, and an opt only has to change those.
 """
 
 from __future__ import annotations
@@ -11,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from uopc.dtype import INDEX, VOID, DType, dtypes
 from uopc.ir import symbolic
@@ -43,12 +47,26 @@ def make_loops(ranges: Sequence[UOp], guards: Iterable[UOp] = ()) -> UOp:
     return UOp(Ops.LOOPS, VOID, (*ranges, *needed), len(ranges))
 
 
+def ranges_in(loops: UOp) -> tuple[UOp, ...]:
+    return loops.src[: loops.arg]
+
+
+def guards_in(loops: UOp) -> tuple[UOp, ...]:
+    return loops.src[loops.arg :]
+
+
 def own_ranges(block: UOp) -> tuple[UOp, ...]:
-    return block.src[0].src[: block.src[0].arg]
+    loops = block.src[0]  # Spelled out, since the compiler asks for this most of all.
+    return loops.src[: loops.arg]
 
 
 def own_guards(block: UOp) -> tuple[UOp, ...]:
-    return block.src[0].src[block.src[0].arg :]
+    return guards_in(block.loops)
+
+
+def unused_id(nodes: Iterable[UOp]) -> int:
+    """For a new range beside those among `nodes`."""
+    return 1 + max((int(node.arg.id) for node in nodes if node.op is Ops.RANGE), default=-1)
 
 
 def with_loops(block: UOp, ranges: Sequence[UOp], guards: Iterable[UOp]) -> UOp:
@@ -74,12 +92,12 @@ def store(buffer: UOp, index: UOp, value: UOp, combine: Ops | None = None) -> UO
 
 
 def flat_index(ranges: Sequence[UOp]) -> UOp:
-    """The row-major place of a point of `ranges`."""
+    """The row-major index into an array with an axis for each of `ranges`."""
     return symbolic.weighted_sum((rng, volume(ranges[i + 1 :])) for i, rng in enumerate(ranges))
 
 
 def stride(index: UOp, rng: UOp) -> int | None:
-    """How far `index` moves per step of `rng`, or None if that varies."""
+    """How far `index` moves per iteration of `rng`, or None if that varies."""
     if index is rng or rng not in index.ranges:
         return int(index is rng)
     if index.op is not Ops.AFFINE or any(rng in term.ranges for term in index.src):
@@ -88,8 +106,9 @@ def stride(index: UOp, rng: UOp) -> int | None:
 
 
 def is_one_to_one(index: UOp) -> bool:
+    """Whether no two iterations give the same index."""
     reach = 0
-    for term, weight in sorted(symbolic.terms(index)[0].items(), key=lambda item: item[1]):
+    for term, weight in sorted(symbolic.weights_of(index).items(), key=lambda item: item[1]):
         if term.op is not Ops.RANGE or weight <= reach:
             return False
         reach += weight * term.high
@@ -97,7 +116,7 @@ def is_one_to_one(index: UOp) -> bool:
 
 
 def blocks_of(ast: UOp) -> list[UOp]:
-    """Each block after those that it reads."""
+    """The blocks in a kernel or in another block, each after those that it reads."""
     return [node for node in toposort([ast]) if node.op in BLOCKS]
 
 
@@ -106,16 +125,14 @@ def body_of(block: UOp) -> list[UOp]:
     return toposort(block.src[1:], lambda node: () if node.op in BLOCKS else node.src)
 
 
-def factors_of(block: UOp) -> tuple[UOp, UOp] | None:
-    """The two operands, if the block is a sum of products."""
-    if block.op is Ops.FOLD and block.arg.op is Ops.ADD and block.src[1].op is Ops.MUL:
-        return block.src[1].src[0], block.src[1].src[1]
-    return None
+def written_index(block: UOp) -> UOp:
+    """Where a STAGE writes, or the first store of a SINK."""
+    return block.index if block.op is Ops.STAGE else block.stores[0].index
 
 
-def widens_a_half(x: UOp) -> bool:
+def widens_16_bit_float(x: UOp) -> bool:
     is_cast = x.op is Ops.CAST and x.dtype is dtypes.float32
-    return is_cast and x.src[0].dtype in (dtypes.float16, dtypes.bfloat16)
+    return is_cast and x.source.dtype in (dtypes.float16, dtypes.bfloat16)
 
 
 def replace_ranges(
@@ -124,7 +141,10 @@ def replace_ranges(
     successors: Mapping[UOp, Sequence[UOp]],
     guard: UOp | None = None,
 ) -> UOp:
-    """Gives ranges new `values`. Their block owns their `successors` instead, and gets `guard`."""
+    """Substitutes `values` for some ranges.
+
+    The block that owned each of them owns its `successors` instead, and gains `guard`.
+    """
     done = dict(values)
     for node in toposort([ast]):
         if node in done:
@@ -133,15 +153,20 @@ def replace_ranges(
         if node.op is not Ops.LOOPS:
             done[node] = node if src == node.src else symbolic.SIMPLIFY.step(node.with_inputs(src))
             continue
-        owned, guards = node.src[: node.arg], list(src[node.arg :])
+        owned, guards = ranges_in(node), list(src[node.arg :])
         if guard is not None and any(rng in values for rng in owned):
-            # Not by way of other counters: their own tails would take them past their bounds.
+            # Counters' bounds prove nothing here: in a tail a counter may exceed its bound.
             gaps = [symbolic.sub(guard, other) for other in guards]
             is_implied = any(gap.high <= 0 and not gap.counters for gap in gaps)
             guards += [] if is_implied else [guard]
         ranges = [new for rng in owned for new in successors.get(rng, (rng,))]
         done[node] = make_loops(ranges, guards)
     return done[ast]
+
+
+class Nest(NamedTuple):
+    parent: UOp | None  # The loop that a block sits in.
+    loops: list[UOp]  # Those that it runs, outermost first.
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,12 +202,13 @@ class Kernel:
 
     @cached_property
     def scalars(self) -> list[UOp]:
-        """The VARs. Each one's name is its place among the arguments, after the buffers."""
+        """The VARs, in their order among the arguments. They follow the buffers."""
         found = [node for node in self.nodes if node.op is Ops.VAR]
-        return sorted(found, key=lambda node: int(node.arg.name))
+        return sorted(found, key=lambda node: node.arg.slot)
 
     @cached_property
     def ranks(self) -> dict[UOp, int]:
+        """The position of each range in `order`."""
         return {rng: rank for rank, rng in enumerate(self.order)}
 
     @cached_property
@@ -193,25 +219,22 @@ class Kernel:
     def loops_among(self, ranges: Iterable[UOp]) -> list[UOp]:
         return [rng for rng in ranges if rng.arg.type not in UNROLLED]
 
-    def nest_of(self, block: UOp) -> tuple[UOp | None, list[UOp]]:
-        """The loop that a block sits in, and the loops that it runs, outermost first.
-
-        Those are its own, and any loop that it reads and that was moved inside one of them.
-        """
+    def nest_of(self, block: UOp) -> Nest:
+        """A block runs its own loops, and any that it reads and that was moved inside those."""
         ranks = self.ranks
         own = self.loops_among(own_ranges(block))
         read = sorted(self.loops_among(block.ranges), key=ranks.__getitem__)
         first = min(map(ranks.__getitem__, own), default=len(ranks))
         outside = [rng for rng in read if ranks[rng] < first]
         inside = sorted(own + read[len(outside) :], key=ranks.__getitem__)
-        return (outside[-1] if outside else None), inside
+        return Nest(outside[-1] if outside else None, inside)
 
     def spanned_by(self, block: UOp) -> list[UOp]:
-        """The axes of other blocks for all of whose steps this one holds a result at once."""
+        """The outer axes by which this block's accumulator or scratch buffer is indexed."""
         unrolled = sorted(filter(is_unrolled, block.ranges), key=self.ranks.__getitem__)
-        return [rng for rng in self.nest_of(block)[1] if rng in block.ranges] + unrolled
+        return [rng for rng in self.nest_of(block).loops if rng in block.ranges] + unrolled
 
-    def lane_of(self, block: UOp) -> UOp | None:
+    def vector_axis_of(self, block: UOp) -> UOp | None:
         """The axis that a block's vectors run along: its own widest, else the widest it reads."""
         return self._lanes[block]
 
@@ -223,15 +246,10 @@ class Kernel:
                 [rng for rng in ranges if rng.arg.type is AxisType.UPCAST or rng.arg.lanes]
                 for ranges in (own_ranges(block), block.ranges)
             )
-            written = block.src[1].src[1] if block.op is Ops.SINK else block.src[-1]
-            merit = {
-                rng: (
-                    size_of(rng),
-                    block.op is not Ops.FOLD and stride(written, rng) == 1,
-                    -self.ranks[rng],
-                )
-                for rng in own or read
-            }
+            # Ties go to the axis that is contiguous where it writes, and then to the outermost.
+            written = symbolic.ZERO if block.op is Ops.FOLD else written_index(block)
+            axes = sorted(own or read, key=self.ranks.__getitem__)
+            merit = {rng: (size_of(rng), stride(written, rng) == 1) for rng in axes}
             lanes[block] = max(merit, key=merit.__getitem__, default=None)
         return lanes
 
@@ -240,9 +258,9 @@ class Kernel:
         """The loops in program order, then the unrolled axes."""
         children: dict[UOp | None, list[list[UOp]]] = {}
         for block in self.blocks:
-            home, loops = self.nest_of(block)
+            parent, loops = self.nest_of(block)
             if loops:
-                children.setdefault(home, []).append(loops)
+                children.setdefault(parent, []).append(loops)
         listed: dict[UOp, None] = {}
         stack = children.get(None, [])[::-1]
         while stack:
@@ -257,7 +275,7 @@ class Kernel:
     def extent(self, rng: UOp) -> int | None:
         """The size of an axis, or None if a run-time value decides it."""
         for guard in own_guards(self.owners[rng]):
-            weights = symbolic.terms(guard)[0]
+            weights = symbolic.weights_of(guard)
             counters = {term: abs(weight) for term, weight in weights.items() if term.counters}
             if len(counters) < len(weights) and counters.get(rng) == max([0, *counters.values()]):
                 return None
@@ -283,11 +301,11 @@ class Kernel:
     def flops(self) -> int:
         """Arithmetic operations on data, with symbolic sizes at their bounds."""
         guards = [guard for block in self.blocks for guard in own_guards(block)]
-        shares = [(guard.counters, _share_that_passes(guard)) for guard in guards]
+        shares = [(guard.counters, _fraction_passing(guard)) for guard in guards]
         total = 0.0
         for node in self.nodes:
             if node.op is Ops.FOLD or (node.op in ELEMENTWISE and _is_data(node)):
-                ranges = node.ranges | node.src[0].ranges
+                ranges = node.ranges | node.source.ranges
                 total += volume(ranges) * math.prod(s for read, s in shares if read <= ranges)
         return round(total)
 
@@ -296,29 +314,28 @@ class Kernel:
         """The bytes of the buffers that it touches, each counted once."""
         touched = dict.fromkeys(self.params, 0)
         for node in self.nodes:
-            if node.op in (Ops.LOAD, Ops.STORE) and node.src[0] in touched:
-                touched[node.src[0]] += volume(node.src[1].counters)
+            if node.op in (Ops.LOAD, Ops.STORE) and node.buffer in touched:
+                touched[node.buffer] += volume(node.index.counters)
         return sum(min(n, length_of(p)) * p.dtype.itemsize for p, n in touched.items())
 
 
 def _is_data(node: UOp) -> bool:
-    if node.dtype is dtypes.bool and node.src[0].dtype is INDEX:
+    if node.dtype is dtypes.bool and node.lhs.dtype is INDEX:
         return False
     return node.dtype is not INDEX and node.op not in (Ops.CAST, Ops.BITCAST)
 
 
-def _share_that_passes(guard: UOp) -> float:
-    """Of the points of the guard's loops, estimated on a grid."""
+def _fraction_passing(guard: UOp) -> float:
+    """The fraction of iterations that pass a guard, estimated on a coarse grid."""
     weights, offset = symbolic.terms(guard)
     sums = Counter([offset])
     for term, weight in weights.items():
-        count = min(term.high - term.low + 1, 16)
-        steps = [
-            term.low + (2 * i + 1) * (term.high - term.low + 1) // (2 * count) for i in range(count)
-        ]
+        span = term.high - term.low + 1
+        count = min(span, 16)
+        samples = [term.low + (2 * i + 1) * span // (2 * count) for i in range(count)]
         spread: Counter[int] = Counter()
         for total, times in sums.items():
-            for step in steps if term.counters else [term.high]:
-                spread[total + weight * step] += times
+            for sample in samples if term.counters else [term.high]:
+                spread[total + weight * sample] += times
         sums = spread
     return sum(times for total, times in sums.items() if total < 0) / sums.total()

@@ -1,7 +1,5 @@
 """The operations of the IR, and the records that they take as arguments."""
 
-from __future__ import annotations
-
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -23,7 +21,7 @@ class Ops(FastEnum):
     VAR = auto()  # A scalar that is bound at run time. arg: Var.
     IOTA = auto()  # 0, 1, 2, ... along its one axis.
     EMPTY = auto()  # Elements that nothing reads before they are written.
-    HOLE = auto()  # Stands for the base at the root of a view.
+    HOLE = auto()  # A placeholder for the base, at the root of a view's chain of movements.
 
     # Elementwise. In a graph, each source has the result's shape or is 0-d.
     CAST = auto()
@@ -65,7 +63,7 @@ class Ops(FastEnum):
     CMPLE = auto()
     CMPEQ = auto()
     CMPNE = auto()
-    WHERE = auto()
+    WHERE = auto()  # (condition, if_true, if_false).
     FMA = auto()
     AFFINE = auto()  # A weighted sum of indices. arg: Affine.
 
@@ -74,36 +72,36 @@ class Ops(FastEnum):
     REM = auto()
     RAW_SHL = auto()
     RAW_SHR = auto()
-    RARELY = auto()  # (condition, usual, operands...): libm's `arg` of them where it is true.
+    RARELY = auto()  # (condition, usual, operands...): `usual`, or if true libm's `arg(operands)`.
     RAW_CAST = auto()  # Float to integer, undefined out of range.
 
-    # Movement: each element of the result is one element of the first source.
+    # Movement: each element of the result is one element of the first source, or padding.
     RESHAPE = auto()
     PERMUTE = auto()  # arg: Permute.
     EXPAND = auto()
-    SLICE = auto()  # (x, a start per axis). arg: Slice.
-    PAD = auto()  # (x, fill). arg: Pad.
+    SLICE = auto()  # (source, a start per axis). arg: Slice.
+    PAD = auto()  # (source, fill). arg: Pad.
     WINDOW = auto()  # arg: Window.
     UNWINDOW = auto()  # The transpose of WINDOW, before its sum. arg: Window.
 
     # The rest of a graph.
     REDUCE = auto()  # Keeps the axes, with size 1. arg: Reduce.
     SCAN = auto()  # arg: Along.
-    GATHER = auto()  # (x, index). arg: Along.
-    SCATTER = auto()  # (base, values, index). arg: Along.
-    UPDATE = auto()  # (base, values, view): the base with a view of it replaced.
-    CHECK = auto()  # (x, failed): x, unless the 0-d `failed` is true. arg: Check.
+    GATHER = auto()  # (source, index). arg: Along.
+    SCATTER = auto()  # (base, value, index). arg: Along.
+    UPDATE = auto()  # (base, value, view): the base with a view of it replaced.
+    CHECK = auto()  # (source, failed): source, unless the 0-d `failed` is true. arg: Check.
     CONTIGUOUS = auto()  # Its source, always stored.
     COPY = auto()  # Its source, but not equal to it, so that work on it is not shared. arg: a tag.
 
     # Kernels.
     RANGE = auto()  # A loop counter. arg: Axis.
     LOOPS = auto()  # (ranges..., guards...): the points where every guard is negative.
-    LOAD = auto()  # (PARAM or STAGE, index[, gate]): 0 where the gate is false.
-    STORE = auto()  # (PARAM, index, value). arg: Combine.
-    FOLD = auto()  # (LOOPS, value): the reduction of value over the loops. arg: Combine.
-    STAGE = auto()  # (LOOPS, value, index): scratch memory that the loops fill. arg: Stage.
-    SINK = auto()  # (LOOPS, stores...): a whole kernel.
+    LOAD = auto()  # (buffer, index[, gate]): from a PARAM or STAGE; 0 where the gate is false.
+    STORE = auto()  # (buffer, index, value). arg: Combine.
+    FOLD = auto()  # (loops, value): the reduction of value over the loops. arg: Combine.
+    STAGE = auto()  # (loops, value, index): scratch memory that the loops fill. arg: Stage.
+    SINK = auto()  # (loops, stores...): a whole kernel.
 
 
 def _span(first: Ops, last: Ops) -> frozenset[Ops]:
@@ -115,24 +113,25 @@ ELEMENTARY = _span(Ops.EXP, Ops.ERF) | {Ops.POW, Ops.FMOD}
 COMPARISONS = _span(Ops.CMPLT, Ops.CMPNE)
 MACHINE = _span(Ops.QUOT, Ops.RAW_CAST)
 MOVEMENT = _span(Ops.RESHAPE, Ops.UNWINDOW)
+UNPADDED_MOVEMENT = MOVEMENT - {Ops.PAD, Ops.UNWINDOW}  # Every element comes from the source.
 KERNEL_ONLY = _span(Ops.RANGE, Ops.SINK)
-OVERLAYS = frozenset({Ops.SCATTER, Ops.UPDATE})
+PARTIAL_WRITES = frozenset({Ops.SCATTER, Ops.UPDATE})
 BLOCKS = frozenset({Ops.FOLD, Ops.STAGE, Ops.SINK})
 
 
 class AxisType(FastEnum):
-    """What runs an axis. The value is its letter, and the order is the order in a nest."""
+    """How an axis is run. The value is its letter in a kernel's name. Outermost first."""
 
-    OUTER = "O"
-    THREAD = "t"
-    GLOBAL = "g"
-    LOOP = "L"
-    WARP = "w"
-    LOCAL = "l"
-    GROUP_REDUCE = "G"
-    REDUCE = "R"
-    UPCAST = "u"
-    UNROLL = "r"
+    OUTER = "O"  # In order, outside everything: the writes of a scatter.
+    THREAD = "t"  # Tasks for the CPU's threads.
+    GLOBAL = "g"  # A GPU's thread blocks.
+    LOOP = "L"  # A plain loop over outputs.
+    WARP = "w"  # The threads of a warp, for tensor cores.
+    LOCAL = "l"  # The threads of a block.
+    GROUP_REDUCE = "G"  # Threads of a block that share a reduction.
+    REDUCE = "R"  # A plain loop over the terms of a reduction.
+    UPCAST = "u"  # Outputs, unrolled or in vector lanes.
+    UNROLL = "r"  # Terms of a reduction, likewise.
 
 
 class Slot(NamedTuple):
@@ -144,6 +143,11 @@ class Var(NamedTuple):
     low: int = 0  # Bounds matter for indices only.
     high: int = 0
     bits: int | None = None  # The value as a 64-bit word, once it is bound.
+
+    @property
+    def slot(self) -> int:
+        """In a plan or a kernel, its position among the arguments, by which it is then named."""
+        return int(self.name)
 
 
 class Affine(NamedTuple):
@@ -183,14 +187,15 @@ class Along(NamedTuple):
 
 class Check(NamedTuple):
     message: str
+    number: int = 0  # In a plan, its place among the checks. Each run supplies the message.
 
 
 class Axis(NamedTuple):
     id: int
-    size: int  # The most steps that it takes. Guards may stop it sooner.
+    size: int  # The most iterations. Guards may stop it sooner.
     type: AxisType
-    ordered: bool = False  # Later steps depend on earlier ones.
-    lanes: bool = False  # An unrolled axis whose steps each have an accumulator.
+    ordered: bool = False  # Later iterations depend on earlier ones.
+    lanes: bool = False  # An unrolled axis whose copies each have an accumulator.
     prefetch: int = 0  # How many bytes ahead to fetch what the loop streams through.
     fragment: str = ""  # "m", "n" or "k": its part in a tensor core's tile.
 

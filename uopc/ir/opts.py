@@ -101,6 +101,15 @@ class Opt(NamedTuple):
         return Opt(OptOps.PREFETCH, axis, distance)
 
 
+def parse_opt(text: str) -> Opt:
+    """The inverse of `str(opt)`."""
+    name, _, numbers = str(text).removesuffix(")").partition("(")
+    try:
+        return Opt(OptOps[name], *[int(number) for number in numbers.split(",") if number])
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"{text!r} is not an opt such as 'UPCAST(0,4)'") from None
+
+
 class KernelInfo(NamedTuple):
     name: str
     applied_opts: tuple[Opt, ...] = ()

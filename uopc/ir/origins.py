@@ -1,7 +1,5 @@
 """Finds the user's line on the stack."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -11,9 +9,10 @@ from uopc.ir.uop import Origin
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _NOT_THE_USERS = (_PACKAGE, contextlib.ContextDecorator.__call__.__code__.co_filename)
-# They only pass a call on, so the function that they call names the operation.
+# Functions that only pass a call on. The operation is named after the function that they call.
 _WRAPPERS = frozenset({"apply", "renamed", "inner", "sequential", "<lambda>", "<listcomp>"})
-_BLOCKS = os.path.join(_PACKAGE, "nn", "transformer.py")  # Their parts tell more than their names.
+# Profiles name the ops inside the layers of this file.
+_COMPOSITE_LAYERS = os.path.join(_PACKAGE, "nn", "transformer.py")
 # Every operation comes here, and these are faster than `startswith` and the constructor.
 _ours: set[str] = set()
 _new = tuple.__new__
@@ -29,7 +28,7 @@ def calling_line() -> Origin:
             if not file.startswith(_NOT_THE_USERS):
                 return _new(Origin, (file, frame.f_lineno, op, False, ""))
             _ours.add(file)
-        if code.co_name not in _WRAPPERS and file != _BLOCKS:
+        if code.co_name not in _WRAPPERS and file != _COMPOSITE_LAYERS:
             op = code.co_qualname
         frame = frame.f_back
     return Origin()

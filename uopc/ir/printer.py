@@ -6,13 +6,8 @@ from collections.abc import Iterable
 
 from uopc.ir.kernel import Kernel, is_unrolled, own_guards, own_ranges, size_of
 from uopc.ir.ops import BLOCKS, Ops
-from uopc.ir.uop import UOp, toposort
+from uopc.ir.uop import INFIX, UOp, toposort
 
-_INFIX = {
-    Ops.ADD: "+", Ops.SUB: "-", Ops.MUL: "*", Ops.DIV: "/", Ops.IDIV: "//", Ops.MOD: "%",
-    Ops.AND: "&", Ops.OR: "|", Ops.XOR: "^", Ops.CMPLT: "<", Ops.CMPLE: "<=", Ops.CMPEQ: "==",
-    Ops.CMPNE: "!=",
-}  # fmt: skip
 _LONGEST_INLINE = 60
 
 
@@ -48,29 +43,22 @@ def _spell(node: UOp, parts: list[str]) -> str:
     if op is Ops.LOAD:
         access = f"{parts[0]}[{_bare(parts[1])}]"
         return f"({access} if {_bare(parts[2])})" if parts[2:] else access
-    if op in _INFIX:
-        return f"({parts[0]} {_INFIX[op]} {parts[1]})"
+    if op in INFIX:
+        return f"({parts[0]} {INFIX[op]} {parts[1]})"
     name = node.dtype.name if op is Ops.CAST else op.name.lower()
     return f"{name}({', '.join(map(_bare, parts))})"
 
 
 def _bare(text: str) -> str:
+    """Without its outer parentheses."""
     return text[1:-1] if text.startswith("(") else text
 
 
-def expression(root: UOp) -> str:
-    """A scalar expression on one line."""
-    texts: dict[UOp, str] = {}
-    for node in toposort([root]):
-        texts[node] = _spell(node, [texts[source] for source in node.src])
-    return _bare(texts[root])
-
-
 def nest(kernel: Kernel) -> str:
-    """The loop nest. Each statement stands for every step of the unrolled axes that it reads."""
+    """The loop nest. A statement stands for all its copies along the unrolled axes."""
     texts: dict[UOp, str] = {}
     placed: dict[UOp | None, list[UOp]] = {}
-    definitions: dict[UOp, list[str]] = {}
+    definitions: dict[UOp, str] = {}
 
     def innermost(ranges: Iterable[UOp]) -> UOp | None:
         loops = [rng for rng in ranges if not is_unrolled(rng)]
@@ -80,50 +68,49 @@ def nest(kernel: Kernel) -> str:
         if node.op in BLOCKS:
             kind = "acc" if node.op is Ops.FOLD else "tmp"
             texts[node] = f"{kind}{kernel.blocks.index(node)}"
-            placed.setdefault(kernel.nest_of(node)[0], []).append(node)
+            placed.setdefault(kernel.nest_of(node).parent, []).append(node)
         elif node.op not in (Ops.LOOPS, Ops.STORE):
             texts[node] = _spell(node, [texts[source] for source in node.src])
             if len(texts[node]) > _LONGEST_INLINE:
                 name = f"v{len(texts)}"
-                definitions[node] = [f"{name} = {_bare(texts[node])}"]
+                definitions[node] = f"{name} = {_bare(texts[node])}"
                 placed.setdefault(innermost(node.ranges), []).append(node)
                 texts[node] = name
 
     def statements(block: UOp) -> list[str]:
         if block.op is Ops.FOLD:
-            return [f"{texts[block]} {block.arg.op.name.lower()}= {_bare(texts[block.src[1]])}"]
+            return [f"{texts[block]} {block.arg.op.name.lower()}= {_bare(texts[block.value])}"]
         if block.op is Ops.STAGE:
-            writes = [(texts[block], block.src[2], block.src[1], block.arg.scan)]
+            writes = [(texts[block], block.index, block.value, block.arg.scan)]
         else:
-            writes = [(texts[s.src[0]], s.src[1], s.src[2], s.arg.op) for s in block.src[1:]]
+            writes = [(texts[s.buffer], s.index, s.value, s.arg.op) for s in block.stores]
         return [
             f"{name}[{_bare(texts[at])}] {op.name.lower() if op else ''}= {_bare(texts[value])}"
             for name, at, value, op in writes
         ]
 
     def inside(block: UOp, rng: UOp) -> list[UOp]:
-        """Several blocks may run one loop, and each computes there what it reads itself."""
+        """What a block computes at the top of a loop, which other blocks may run too."""
         if rng not in placed:
             return []
-        runners = {other for other in kernel.blocks if rng in kernel.nest_of(other)[1]}
+        runners = {other for other in kernel.blocks if rng in kernel.nest_of(other).loops}
         read = set(toposort(block.src, lambda node: () if node in runners else node.src))
         return [node for node in placed[rng] if node in read]
 
     lines: list[str] = []
-    stack: list[tuple[int, list[str] | UOp]] = [
-        (0, definitions.get(node, node)) for node in placed[None][::-1]
-    ]
-    while stack:
+    stack: list[tuple[int, str | UOp]] = [(0, node) for node in reversed(placed[None])]
+    while stack:  # Each entry is a depth, and a line, a definition or a block to be written there.
         depth, item = stack.pop()
-        if isinstance(item, list):
-            lines += ["  " * depth + line for line in item]
+        if isinstance(item, str) or item in definitions:
+            lines.append("  " * depth + (item if isinstance(item, str) else definitions[item]))
             continue
-        steps: list[tuple[int, list[str] | UOp]] = []
-        for rng in kernel.nest_of(item)[1] + [r for r in own_ranges(item) if is_unrolled(r)]:
+        steps: list[tuple[int, str | UOp]] = []
+        for rng in kernel.nest_of(item).loops + [r for r in own_ranges(item) if is_unrolled(r)]:
             word = "unroll" if is_unrolled(rng) else "for"
-            steps.append((depth, [f"{word} {texts[rng]} < {size_of(rng)}:"]))
+            steps.append((depth, f"{word} {texts[rng]} < {size_of(rng)}:"))
             depth += 1
-            steps += [(depth, definitions.get(node, node)) for node in inside(item, rng)]
+            steps += [(depth, node) for node in inside(item, rng)]
         guards = [f"skip unless {_bare(texts[guard])} < 0" for guard in own_guards(item)]
-        stack += [*steps, (depth, guards + statements(item))][::-1]
+        steps += [(depth, line) for line in guards + statements(item)]
+        stack += reversed(steps)
     return "\n".join(lines)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from uopc.dtype import DType
+from uopc.errors import CompileError
 from uopc.ir.ops import Ops
 from uopc.ir.uop import Origin, UOp, toposort
 
 Rewriter = Callable[..., UOp | None]
+_LONGEST_CHAIN = 200  # Of rules that fire on each other's results. Sound ones need about five.
 
 
 class Pattern:
@@ -47,34 +48,32 @@ def constant(name: str = "") -> Pattern:
     return Pattern(Ops.CONST, name=name)
 
 
-class Rule(NamedTuple):
-    pattern: Pattern
-    rewriter: Rewriter
-
-
 class Rules:
     """A pass: rules that are tried in the order of their definition."""
 
     def __init__(self, name: str, *included: Rules) -> None:
         self.name = name
-        self._by_op: dict[Ops, list[Rule]] = {op: [] for op in Ops}
+        self._by_op: dict[Ops, list[tuple[Pattern, Rewriter]]] = {op: [] for op in Ops}
         for other in included:
             for op, rules in other._by_op.items():
                 self._by_op[op] += rules
 
-    def rule(self, *patterns: Pattern) -> Callable[[Rewriter], Rewriter]:
+    def rule(self, pattern: Pattern) -> Callable[[Rewriter], Rewriter]:
         """Registers a function that returns the replacement, or None to decline."""
 
         def register(rewriter: Rewriter) -> Rewriter:
-            for pattern in patterns:
-                for op in pattern.ops:
-                    self._by_op[op].append(Rule(pattern, rewriter))
+            for op in pattern.ops:
+                self._by_op[op].append((pattern, rewriter))
             return rewriter
 
         return register
 
     def step(self, node: UOp) -> UOp:
         """The result of the first rule that changes `node`."""
+        return self.first_change(node)[0] if self._by_op[node.op] else node
+
+    def first_change(self, node: UOp) -> tuple[UOp, Rewriter | None]:
+        """`step`, and the rule that took it."""
         for pattern, rewriter in self._by_op[node.op]:
             found: dict[str, UOp] = {}
             if pattern.match(node, found):
@@ -83,35 +82,51 @@ class Rules:
                     if result.origin is None:
                         made_by = f"{self.name}.{rewriter.__name__}"
                         result.origin = Origin(*(node.origin or Origin())[:-1], made_by)
-                    return result
-        return node
+                    return result, rewriter
+        return node, None
 
 
-def rewrite_all(
-    roots: Iterable[UOp], rules: Rules, replacements: Mapping[UOp, UOp] | None = None
-) -> list[UOp]:
-    """Applies `rules` from the leaves up until none fits. `replacements` are taken as final."""
-    roots = list(roots)
-    done: dict[UOp, UOp] = dict(replacements or {})
+def rewrite_all(roots: Sequence[UOp], rules: Rules) -> list[UOp]:
+    """Applies `rules` from the leaves up until none fits.
+
+    Rules that would go on for ever are a CompileError that names them.
+    """
+    done: dict[UOp, UOp] = {}
     becomes: dict[UOp, UOp] = {}
-    stack = roots[::-1]
+    chain: list[Rewriter] = []  # Each of these fired on the result of the one before.
+    stack = list(reversed(roots))
     while stack:
         node = stack[-1]
         if node in done:
             stack.pop()
         elif node in becomes:
+            if becomes[node] not in done:  # The node is a part of its own replacement.
+                raise _endless(rules, chain, node)
             done[node] = done[becomes[node]]
+            chain.pop()
         elif waiting := [source for source in node.inputs if source not in done]:
             stack += waiting
         else:
             rebuilt = node.with_inputs(tuple([done[source] for source in node.inputs]))
-            if (result := rules.step(rebuilt)) is rebuilt:
+            result, rewriter = rules.first_change(rebuilt)
+            if rewriter is None:
                 done[node] = rebuilt
                 done.setdefault(rebuilt, rebuilt)
             else:
                 becomes[node] = result
                 stack.append(result)
+                chain.append(rewriter)
+                if len(chain) > _LONGEST_CHAIN:
+                    raise _endless(rules, chain, node)
     return [done[root] for root in roots]
+
+
+def _endless(rules: Rules, chain: list[Rewriter], node: UOp) -> CompileError:
+    names = dict.fromkeys(f"{rules.name}.{rewriter.__name__}" for rewriter in chain[-8:])
+    return CompileError(
+        f"rewriting a {node.op.name} from {node.origin or 'an unknown line'} does not end: "
+        f"these rules keep firing on their own results: {', '.join(names)}"
+    )
 
 
 def rewrite(root: UOp, rules: Rules) -> UOp:

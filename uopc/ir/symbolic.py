@@ -3,16 +3,14 @@
 The normal form is one AFFINE over terms that are not sums, so a stride can be read off directly.
 """
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from uopc.dtype import INDEX, dtypes
 from uopc.ir.ops import Affine, Ops, Var
 from uopc.ir.rewrite import Pattern, Rules, any_, constant, rewrite
-from uopc.ir.uop import Dim, UOp, const, toposort
+from uopc.ir.uop import ON_INTEGERS, Dim, UOp, const, toposort
 
 Terms = dict[UOp, int]
 
@@ -42,6 +40,10 @@ def terms(index: Dim) -> tuple[Terms, int]:
     return ({}, index.low) if index.low == index.high else ({index: 1}, 0)
 
 
+def weights_of(index: Dim) -> Terms:
+    return terms(index)[0]
+
+
 def weighted_sum(parts: Iterable[tuple[Dim, int]], offset: int = 0) -> UOp:
     total: Terms = {}
     for part, scale in parts:
@@ -63,16 +65,16 @@ def weighted_sum(parts: Iterable[tuple[Dim, int]], offset: int = 0) -> UOp:
 def _join_quotient_and_remainder(total: Terms) -> list[tuple[Dim, int]] | None:
     """x // n * n + x % n is x, which is how a reshape cancels its inverse."""
     for term, weight in total.items():
-        if term.op is Ops.MOD and weight and term.src[1].op is Ops.CONST and len(total) > 1:
-            whole, size = term.src[0], term.src[1].arg
+        if term.op is Ops.MOD and weight and term.rhs.op is Ops.CONST and len(total) > 1:
+            whole, size = term.lhs, term.rhs.arg
             quotient = floordiv(whole, size)
             for other, other_weight in total.items():
                 if other_weight != weight * size or other is term:
                     continue
                 if other is quotient:
                     joined = whole
-                elif other.op is Ops.MOD and other.src[0] is quotient and other.src[1].low > 0:
-                    joined = mod(whole, mul(other.src[1], size))
+                elif other.op is Ops.MOD and other.lhs is quotient and other.rhs.low > 0:
+                    joined = mod(whole, mul(other.rhs, size))
                 else:
                     continue
                 rest = [(t, w) for t, w in total.items() if t is not term and t is not other]
@@ -93,9 +95,9 @@ def _binary(op: Ops, left: Dim, right: Dim) -> UOp:
 
 
 def mul(left: Dim, right: Dim) -> UOp:
-    return (
-        weighted_sum([(left, right)]) if isinstance(right, int) else _binary(Ops.MUL, left, right)
-    )
+    if isinstance(right, int):
+        return weighted_sum([(left, right)])
+    return _binary(Ops.MUL, left, right)
 
 
 def floordiv(left: Dim, right: Dim) -> UOp:
@@ -118,6 +120,18 @@ def clamp(index: UOp, low: Dim, high: Dim) -> UOp:
     return _binary(Ops.MAX, _binary(Ops.MIN, index, high), low)
 
 
+def maximum(left: Dim, right: Dim) -> Dim:
+    if isinstance(left, int) and isinstance(right, int):
+        return max(left, right)
+    return as_dim(as_uop(left).alu(Ops.MAX, right))
+
+
+def minimum(left: Dim, right: Dim) -> Dim:
+    if isinstance(left, int) and isinstance(right, int):
+        return min(left, right)
+    return as_dim(as_uop(left).alu(Ops.MIN, right))
+
+
 def conjoin(*conditions: UOp) -> UOp:
     return functools.reduce(lambda a, b: SIMPLIFY.step(a & b), conditions, TRUE)
 
@@ -135,8 +149,8 @@ def product(sizes: Iterable[Dim]) -> Dim:
     return total
 
 
-def power_of_two(size: int) -> int:
-    """The least one that is at least `size`."""
+def next_power_of_2(size: int) -> int:
+    """The least power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()
 
 
@@ -160,24 +174,8 @@ def evaluate(index: Dim, values: Mapping[UOp, int] | None = None) -> int:
         elif node.op is Ops.AFFINE:
             known[node] = node.arg.offset + sum(map(int.__mul__, node.arg.weights, operands))
         else:
-            known[node] = node.arg if node.op is Ops.CONST else _PYTHON[node.op](*operands)
+            known[node] = node.arg if node.op is Ops.CONST else ON_INTEGERS[node.op](*operands)
     return known[index]
-
-
-_PYTHON: dict[Ops, Callable[..., int]] = {
-    Ops.NEG: lambda a: -a,
-    Ops.ADD: lambda a, b: a + b,
-    Ops.SUB: lambda a, b: a - b,
-    Ops.MUL: lambda a, b: a * b,
-    Ops.IDIV: lambda a, b: a // b if b else 0,
-    Ops.MOD: lambda a, b: a % b if b else 0,
-    Ops.MAX: max,
-    Ops.MIN: min,
-    Ops.AND: lambda a, b: a and b,
-    Ops.CMPLT: lambda a, b: a < b,
-    Ops.CMPLE: lambda a, b: a <= b,
-    Ops.CMPEQ: lambda a, b: a == b,
-}
 
 
 def _on_indices(op: Ops | set[Ops], right: Pattern | None = None) -> Pattern:
@@ -215,9 +213,22 @@ def distribute_products(x: UOp, y: UOp) -> UOp:
 def _factors(term: UOp) -> list[UOp]:
     factors = []
     while term.op is Ops.MUL:
-        factors.append(term.src[1])
-        term = term.src[0]
+        factors.append(term.rhs)
+        term = term.lhs
     return [*factors, term]
+
+
+def factors_of(sizes: Iterable[Dim]) -> list[Dim]:
+    """The sizes, with each product split into its factors."""
+    found: list[Dim] = []
+    for size in sizes:
+        weights, offset = terms(size)
+        if len(weights) == 1 and not offset:
+            ((term, weight),) = weights.items()
+            found += [weight, *_factors(term)]
+        else:
+            found.append(size)
+    return found
 
 
 def _split_multiples(x: UOp, size: int) -> tuple[UOp, UOp]:
@@ -230,7 +241,7 @@ def _split_multiples(x: UOp, size: int) -> tuple[UOp, UOp]:
 
 def _common_factor(x: UOp, size: int) -> tuple[int, UOp, UOp] | None:
     """A `factor` of size with x = major * factor + minor and 0 <= minor < factor."""
-    for weight in terms(x)[0].values():
+    for weight in weights_of(x).values():
         if 1 < (factor := math.gcd(weight, size)) < size:
             major, minor = _split_multiples(x, factor)
             if (carry := minor.low // factor) == minor.high // factor:
@@ -248,12 +259,13 @@ def divide_by_a_constant(x: UOp, size: UOp) -> UOp | None:
     if whole is not ZERO:
         return add(whole, floordiv(rest, n))
     if (found := _common_factor(x, n)) is not None:
-        return floordiv(found[1], n // found[0])
-    if x.op in (Ops.IDIV, Ops.MOD) and x.src[1].op is Ops.CONST and (inner := x.src[1].arg) > 0:
+        factor, major, _ = found
+        return floordiv(major, n // factor)
+    if x.op in (Ops.IDIV, Ops.MOD) and x.rhs.op is Ops.CONST and (inner := x.rhs.arg) > 0:
         if x.op is Ops.IDIV:
-            return floordiv(x.src[0], inner * n)
+            return floordiv(x.lhs, inner * n)
         if inner % n == 0:
-            return mod(floordiv(x.src[0], n), inner // n)
+            return mod(floordiv(x.lhs, n), inner // n)
     return None
 
 
@@ -269,8 +281,8 @@ def take_the_remainder_by_a_constant(x: UOp, size: UOp) -> UOp | None:
     if (found := _common_factor(x, n)) is not None:
         factor, major, minor = found
         return add(mul(mod(major, n // factor), factor), minor)
-    if x.op is Ops.MOD and x.src[1].op is Ops.CONST and x.src[1].arg > 0 == x.src[1].arg % n:
-        return mod(x.src[0], n)
+    if x.op is Ops.MOD and x.rhs.op is Ops.CONST and x.rhs.arg > 0 and x.rhs.arg % n == 0:
+        return mod(x.lhs, n)
     return None
 
 

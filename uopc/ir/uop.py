@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import math
+import operator
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from uopc.dtype import INDEX, DType, Number, convert, dtypes
-from uopc.ir.ops import BLOCKS, COMPARISONS, Ops, Var
+from uopc.ir.ops import BLOCKS, COMPARISONS, ELEMENTWISE, Ops, Var
 
 Dim: TypeAlias = "int | UOp"
 Shape: TypeAlias = "tuple[int | UOp, ...]"
@@ -31,18 +32,33 @@ class Origin(NamedTuple):
         return f"{self.file}:{self.line}" if self.line else self.file or "an unknown line"
 
 
-class _Entry(weakref.ref["UOp"]):
+class _InternedRef(weakref.ref["UOp"]):
     __slots__ = ("identity",)
     identity: tuple[Any, ...]
 
 
-_interned: dict[tuple[Any, ...], _Entry] = {}
+_interned: dict[tuple[Any, ...], _InternedRef] = {}
 _NO_RANGES: frozenset[UOp] = frozenset()
 
 
-def _forget(entry: _Entry, table: Any = _interned, remove: Any = _remove_dead_weakref) -> None:
+def _forget(
+    entry: _InternedRef, table: Any = _interned, remove: Any = _remove_dead_weakref
+) -> None:
     remove(table, entry.identity)
     del entry.identity
+
+
+class _Source:
+    """Names one of a UOp's sources. Its position in `src` depends on the op."""
+
+    def __init__(self, positions: dict[Ops, int]) -> None:
+        self._positions = positions
+
+    def __get__(self, node: UOp, owner: type) -> UOp:
+        try:
+            return node.src[self._positions[node.op]]
+        except LookupError:
+            raise AttributeError(f"this {node.op.name} has no such operand") from None
 
 
 class UOp:
@@ -68,8 +84,29 @@ class UOp:
     high: int
     checked: bool  # Whether computing it can fail a CHECK.
     origin: Origin | None
-    memo: Any  # What the engine remembers about this value.
+    memo: Any  # The engine's notes on this value, such as a buffer that already holds it.
     _key: bytes | None
+
+    # Each source by its role. `ops.py` says which an op has.
+    source = _Source(dict.fromkeys(Ops, 0))  # Of an op that takes one array or number.
+    lhs, rhs = (_Source(dict.fromkeys(ELEMENTWISE, position)) for position in (0, 1))
+    condition, if_true, if_false = (_Source({Ops.WHERE: position}) for position in (0, 1, 2))
+    base = _Source({Ops.SCATTER: 0, Ops.UPDATE: 0})
+    loops = _Source(dict.fromkeys(BLOCKS, 0))
+    buffer = _Source({Ops.LOAD: 0, Ops.STORE: 0})
+    index = _Source({Ops.LOAD: 1, Ops.STORE: 1, Ops.STAGE: 2, Ops.GATHER: 1, Ops.SCATTER: 2})
+    value = _Source({Ops.STORE: 2, Ops.FOLD: 1, Ops.STAGE: 1, Ops.SCATTER: 1, Ops.UPDATE: 1})
+    fill, view, failed = _Source({Ops.PAD: 1}), _Source({Ops.UPDATE: 2}), _Source({Ops.CHECK: 1})
+
+    @property
+    def gate(self) -> UOp | None:
+        """Of a LOAD that has one."""
+        return self.src[2] if self.op is Ops.LOAD and len(self.src) > 2 else None
+
+    @property
+    def stores(self) -> tuple[UOp, ...]:
+        """Of a SINK."""
+        return self.src[1:]
 
     def __new__(
         cls, op: Ops, dtype: DType, src: tuple[UOp, ...] = (), arg: Any = None, shape: Shape = ()
@@ -98,10 +135,10 @@ class UOp:
         self.ranges, self.checked = ranges, checked
         if dtype is INDEX:
             self.low, self.high = _bounds(self)
-        entry = _Entry(self, _forget)
+        entry = _InternedRef(self, _forget)
         entry.identity = identity
-        while (rival := _interned.setdefault(identity, entry)) is not entry:
-            if (found := rival()) is not None:  # Another thread got there first.
+        while (other_entry := _interned.setdefault(identity, entry)) is not entry:
+            if (found := other_entry()) is not None:  # Another thread got there first.
                 return found
             _remove_dead_weakref(_interned, identity)
         return self
@@ -110,20 +147,18 @@ class UOp:
         return UOp, (self.op, self.dtype, self.src, self.arg, self.shape)
 
     def __repr__(self) -> str:
-        if self.op is Ops.VAR and self.dtype is INDEX:
-            return str(self.arg.name or "?")
-        if self.op is Ops.CONST and self.dtype is INDEX:
-            return str(self.arg)
-        if self.op is Ops.AFFINE:
-            pairs = zip(self.arg.weights, self.src, strict=True)
-            terms = [f"{term}" if weight == 1 else f"{weight} * {term}" for weight, term in pairs]
-            return " + ".join(terms + [str(self.arg.offset)] * bool(self.arg.offset))
-        if self.op in (Ops.MIN, Ops.MAX, Ops.MUL) and self.dtype is INDEX:
-            return f"{self.op.name.lower()}{self.src}"
+        if _is_printable_index(self):
+            return _index_text(self)
         return f"<{self.op.name} {self.dtype.name}{list(self.shape) or ''}>"
 
     def __bool__(self) -> bool:
-        raise TypeError("a symbolic value is neither true nor false until its kernel runs")
+        """Only where the bounds of the Variables settle it, so that it holds for all values."""
+        if (truth := _settled_truth(self)) is None:
+            raise TypeError(
+                f"{self!r} is neither true nor false until its kernel runs: use where, "
+                "or give its Variables bounds that settle it"
+            )
+        return truth
 
     @property
     def key(self) -> bytes:
@@ -140,7 +175,7 @@ class UOp:
 
     @property
     def counters(self) -> frozenset[UOp]:
-        """`ranges`, except that a RANGE counts itself: stored, that would be a cycle."""
+        """`ranges`, but a RANGE includes itself, which as a field would be a reference cycle."""
         return frozenset((self,)) if self.op is Ops.RANGE else self.ranges
 
     def with_inputs(self, inputs: tuple[UOp, ...]) -> UOp:
@@ -170,7 +205,8 @@ class UOp:
     def alu(self, op: Ops, *others: Operand) -> UOp:
         """An elementwise operation. Numbers take this UOp's type."""
         src = (self, *map(self.const_like, others))
-        return UOp(op, dtypes.bool if op in COMPARISONS else self.dtype, src, None, _widest(src))
+        dtype = dtypes.bool if op in COMPARISONS else self.dtype
+        return UOp(op, dtype, src, None, _broadcast_shape(src))
 
     def cast(self, dtype: DType) -> UOp:
         return self if dtype is self.dtype else UOp(Ops.CAST, dtype, (self,), None, self.shape)
@@ -182,7 +218,7 @@ class UOp:
         typed = chosen if isinstance(chosen, UOp) else otherwise
         assert isinstance(typed, UOp), "one branch must give the type"
         src = (self, typed.const_like(chosen), typed.const_like(otherwise))
-        return UOp(Ops.WHERE, typed.dtype, src, None, _widest(src))
+        return UOp(Ops.WHERE, typed.dtype, src, None, _broadcast_shape(src))
 
     def eq(self, other: Operand) -> UOp:
         return self.alu(Ops.CMPEQ, other)
@@ -193,6 +229,9 @@ class UOp:
     def __neg__(self) -> UOp:
         return self.alu(Ops.NEG)
 
+    def __abs__(self) -> UOp:
+        return self.alu(Ops.MAX, -self)
+
     def __invert__(self) -> UOp:
         return self.alu(Ops.XOR, -1)
 
@@ -201,7 +240,16 @@ class UOp:
         def apply(self: UOp, other: Operand) -> UOp:
             if not isinstance(other, UOp | int | float):
                 return NotImplemented
-            return self.const_like(other).alu(op, self) if reflected else self.alu(op, other)
+            if op is Ops.POW and type(other) is int and other >= 0 and not reflected:
+                return math.prod([self] * other, start=self.const_like(1))
+            if _promotes_an_index(op, self, other):  # As Python does in `n * 0.5` or `1 / n`.
+                self = self.cast(dtypes.float64)
+                other = other.cast(dtypes.float64) if isinstance(other, UOp) else other
+            lhs, rhs = (self.const_like(other), self) if reflected else (self, other)
+            if self.dtype.is_float and op in (Ops.IDIV, Ops.MOD):
+                quotient = lhs.alu(Ops.DIV, rhs).alu(Ops.FLOOR)
+                return quotient if op is Ops.IDIV else lhs - quotient * rhs
+            return lhs.alu(op, rhs)
 
         return apply
 
@@ -209,7 +257,9 @@ class UOp:
     __sub__, __rsub__ = _operator(Ops.SUB), _operator(Ops.SUB, True)
     __mul__, __rmul__ = _operator(Ops.MUL), _operator(Ops.MUL, True)
     __truediv__, __rtruediv__ = _operator(Ops.DIV), _operator(Ops.DIV, True)
-    __floordiv__, __mod__ = _operator(Ops.IDIV), _operator(Ops.MOD)
+    __floordiv__, __rfloordiv__ = _operator(Ops.IDIV), _operator(Ops.IDIV, True)
+    __mod__, __rmod__ = _operator(Ops.MOD), _operator(Ops.MOD, True)
+    __pow__, __rpow__ = _operator(Ops.POW), _operator(Ops.POW, True)
     __and__, __or__, __xor__ = _operator(Ops.AND), _operator(Ops.OR), _operator(Ops.XOR)
     __lshift__, __rshift__ = _operator(Ops.SHL), _operator(Ops.SHR)
     __lt__, __gt__ = _operator(Ops.CMPLT), _operator(Ops.CMPLT, True)
@@ -220,6 +270,53 @@ def const(value: Number, dtype: DType = INDEX) -> UOp:
     return UOp(Ops.CONST, dtype, (), convert(value, dtype))
 
 
+def _promotes_an_index(op: Ops, first: UOp, second: Operand) -> bool:
+    if first.dtype is not INDEX:
+        return first.dtype.is_float and isinstance(second, UOp) and second.dtype is INDEX
+    is_float = second.dtype.is_float if isinstance(second, UOp) else isinstance(second, float)
+    return is_float or op is Ops.DIV or op is Ops.POW
+
+
+INFIX = {
+    Ops.ADD: "+", Ops.SUB: "-", Ops.MUL: "*", Ops.DIV: "/", Ops.IDIV: "//", Ops.MOD: "%",
+    Ops.AND: "&", Ops.OR: "|", Ops.XOR: "^", Ops.CMPLT: "<", Ops.CMPLE: "<=", Ops.CMPEQ: "==",
+    Ops.CMPNE: "!=",
+}  # fmt: skip
+_PRINTABLE = frozenset({*INFIX, Ops.VAR, Ops.CONST, Ops.AFFINE, Ops.NEG, Ops.MIN, Ops.MAX})
+
+
+def _is_printable_index(node: UOp) -> bool:
+    is_index = (node.lhs if node.op in COMPARISONS else node).dtype is INDEX
+    return is_index and node.op in _PRINTABLE and not node.shape
+
+
+def _index_text(root: UOp) -> str:
+    """A size as a user would write it."""
+    texts: dict[UOp, str] = {}
+
+    def operand(part: UOp) -> str:
+        return f"({texts[part]})" if part.op in INFIX or part.op is Ops.AFFINE else texts[part]
+
+    for node in toposort([root], lambda node: node.src if _is_printable_index(node) else ()):
+        if not _is_printable_index(node):
+            text = repr(node)
+        elif node.op in (Ops.VAR, Ops.CONST):
+            text = str(node.arg.name or node.arg.bits if node.op is Ops.VAR else node.arg)
+        elif node.op is Ops.AFFINE:
+            pairs = zip(node.arg.weights, node.src, strict=True)
+            terms = [texts[x] if weight == 1 else f"{weight} * {operand(x)}" for weight, x in pairs]
+            text = " + ".join(terms + [str(node.arg.offset)] * bool(node.arg.offset))
+            text = text.replace("-1 * ", "-").replace("+ -", "- ")
+        elif node.op in INFIX:
+            text = f" {INFIX[node.op]} ".join(map(operand, node.src))
+        elif node.op is Ops.NEG:
+            text = f"-{operand(node.source)}"
+        else:
+            text = f"{node.op.name.lower()}({', '.join(texts[x] for x in node.src)})"
+        texts[node] = text
+    return texts[root]
+
+
 def _spelled(arg: Any) -> str:
     """Leaves out fields at their defaults, so that a new field does not change stored keys."""
     if not (defaults := getattr(arg, "_field_defaults", None)):
@@ -227,11 +324,66 @@ def _spelled(arg: Any) -> str:
     return repr([item for item in arg._asdict().items() if item not in defaults.items()])
 
 
-def _widest(src: tuple[UOp, ...]) -> Shape:
+def _broadcast_shape(src: tuple[UOp, ...]) -> Shape:
     for source in src:
         if source.shape:
             return source.shape
     return ()
+
+
+ON_INTEGERS: dict[Ops, Callable[..., int]] = {
+    Ops.NEG: operator.neg,
+    Ops.ADD: operator.add,
+    Ops.SUB: operator.sub,
+    Ops.MUL: operator.mul,
+    Ops.IDIV: lambda a, b: a // b if b else 0,
+    Ops.MOD: lambda a, b: a % b if b else 0,
+    Ops.MAX: max,
+    Ops.MIN: min,
+    Ops.AND: lambda a, b: a and b,
+    Ops.CMPLT: operator.lt,
+    Ops.CMPLE: operator.le,
+    Ops.CMPEQ: operator.eq,
+}
+# Operations whose extremes lie at the corners of their operands' bounds.
+_MONOTONIC = frozenset({Ops.ADD, Ops.SUB, Ops.MUL, Ops.IDIV, Ops.MAX, Ops.MIN})
+
+
+def _settled_truth(node: UOp) -> bool | None:
+    """Whether an index is not 0, or a comparison of indices holds. None if that may vary."""
+    if node.dtype is dtypes.bool and node.op is Ops.CONST:
+        return bool(node.arg)
+    if node.dtype is dtypes.bool and node.op in (Ops.AND, Ops.OR, Ops.XOR):
+        lhs, rhs = map(_settled_truth, node.src)
+        if node.op is not Ops.XOR and (decisive := node.op is Ops.OR) in (lhs, rhs):
+            return decisive
+        return None if lhs is None or rhs is None else lhs != rhs if node.op is Ops.XOR else lhs
+    if node.shape or (node.lhs if node.op in COMPARISONS else node).dtype is not INDEX:
+        return None
+    low, high = _range_of_difference(*node.src) if node.op in COMPARISONS else (node.low, node.high)
+    if node.op in (Ops.CMPLT, Ops.CMPLE):
+        least_false = int(node.op is Ops.CMPLE)
+        return True if high < least_false else False if low >= least_false else None
+    if low <= 0 <= high and low != high:
+        return None
+    return (low == high == 0) == (node.op is Ops.CMPEQ)
+
+
+def _range_of_difference(left: UOp, right: UOp) -> tuple[int, int]:
+    """Like terms cancel, so that `n + 1 > n` is settled whatever the bounds of `n` are."""
+    weights: dict[UOp, int] = {}
+    pending = [(left, 1), (right, -1)]
+    while pending:
+        node, weight = pending.pop()
+        if node.op is Ops.AFFINE:
+            pending += zip(node.src, [weight * own for own in node.arg.weights], strict=True)
+            pending.append((const(node.arg.offset), weight))
+        elif node.op in (Ops.ADD, Ops.SUB):
+            pending += [(node.lhs, weight), (node.rhs, weight if node.op is Ops.ADD else -weight)]
+        else:
+            weights[node] = weights.get(node, 0) + weight
+    ends = [sorted((weight * node.low, weight * node.high)) for node, weight in weights.items()]
+    return sum(low for low, _ in ends), sum(high for _, high in ends)
 
 
 def _bounds(node: UOp) -> tuple[int, int]:
@@ -254,7 +406,7 @@ def _bounds(node: UOp) -> tuple[int, int]:
         return 0, min(src[1].high - 1, src[0].high if src[0].low >= 0 else src[1].high)
     if op in _MONOTONIC and (op is not Ops.IDIV or src[1].low > 0):
         ends = [(source.low, source.high) for source in src]
-        corners = [_MONOTONIC[op](a, b) for a in ends[0] for b in ends[1]]
+        corners = [ON_INTEGERS[op](a, b) for a in ends[0] for b in ends[1]]
         return min(corners), max(corners)
     if op in (Ops.IDIV, Ops.MOD):
         extent = max(abs(end) for source in src for end in (source.low, source.high))
@@ -262,17 +414,6 @@ def _bounds(node: UOp) -> tuple[int, int]:
     if op is Ops.CAST and not src[0].dtype.is_float and src[0].dtype.itemsize < 8:
         return int(src[0].dtype.min), int(src[0].dtype.max)
     return INDEX.min, INDEX.max
-
-
-# Operations whose extremes lie at the corners of their operands' bounds.
-_MONOTONIC: dict[Ops, Callable[[int, int], int]] = {
-    Ops.ADD: int.__add__,
-    Ops.SUB: int.__sub__,
-    Ops.MUL: int.__mul__,
-    Ops.IDIV: int.__floordiv__,
-    Ops.MAX: max,
-    Ops.MIN: min,
-}
 
 
 def toposort(

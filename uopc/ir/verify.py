@@ -1,7 +1,5 @@
 """What each stage may contain. With UOPC_VERIFY=1, as in the tests, every pass is checked."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from uopc import settings
@@ -9,7 +7,7 @@ from uopc.dtype import INDEX, dtypes
 from uopc.errors import CompileError
 from uopc.ir.kernel import Kernel, own_guards, own_ranges
 from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, KERNEL_ONLY, MACHINE, MOVEMENT, Ops
-from uopc.ir.symbolic import product
+from uopc.ir.symbolic import product, sub
 from uopc.ir.uop import UOp, toposort
 
 _IN_GRAPHS = frozenset(Ops) - KERNEL_ONLY - MACHINE
@@ -49,10 +47,12 @@ def verify_graph(roots: Iterable[UOp], stage: str) -> None:
             fits = all(source.shape in ((), node.shape) for source in node.src)
             _require(fits, stage, node, "each source must have its shape or be 0-d")
         elif node.op in MOVEMENT:
-            _require(node.dtype is node.src[0].dtype, stage, node, "a movement keeps the type")
+            _require(node.dtype is node.source.dtype, stage, node, "a movement keeps the type")
         if node.op is Ops.RESHAPE:
-            same = product(node.shape) == product(node.src[0].shape)
-            _require(same, stage, node, "a reshape keeps the number of elements")
+            # Symbolic counts may be equal only at the Variables' values, which a plan lacks.
+            gap = sub(product(node.shape), product(node.source.shape))
+            may_be_equal = gap.low <= 0 <= gap.high
+            _require(may_be_equal, stage, node, "a reshape keeps the number of elements")
 
 
 def verify_kernel(kernel: Kernel, stage: str, decomposed: bool = False) -> None:
@@ -69,10 +69,12 @@ def verify_kernel(kernel: Kernel, stage: str, decomposed: bool = False) -> None:
         if node.op in ELEMENTWISE:
             _check_types(stage, node)
         elif node.op in (Ops.LOAD, Ops.STORE):
-            is_memory = node.src[0].op in (Ops.PARAM, Ops.STAGE)
-            _require(is_memory and node.src[1].dtype is INDEX, stage, node, "it needs an address")
-            value = node if node.op is Ops.LOAD else node.src[2]
-            _require(value.dtype is node.src[0].dtype, stage, node, "the buffer's type differs")
+            is_memory = node.buffer.op in (Ops.PARAM, Ops.STAGE)
+            _require(is_memory and node.index.dtype is INDEX, stage, node, "it needs an address")
+            value = node if node.op is Ops.LOAD else node.value
+            _require(value.dtype is node.buffer.dtype, stage, node, "the buffer's type differs")
+        elif node.op in (Ops.FOLD, Ops.STAGE):
+            _require(node.value.dtype is node.dtype, stage, node, "its value's type differs")
     for block in kernel.blocks:
         are_indices = all(guard.dtype is INDEX for guard in own_guards(block))
         _require(are_indices, stage, block, "a guard is an index")

@@ -1,14 +1,11 @@
-"""What running needs from a config besides its sizes, and the weights that the config implies."""
-
-from __future__ import annotations
+"""The options in a config besides its sizes, and the names and shapes of the weights it implies."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from uopc.llm import rope
-from uopc.llm.config import ModelConfig, options_of, rope_options, whole
+from uopc.llm import rope_scaling
+from uopc.llm.config import ModelConfig, as_int, options_of, require_supported, rope_options
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
 _GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
 # Options that would change the result, each with the one value, besides null, that does not.
 _NEUTRAL: dict[str, Any] = {
@@ -49,22 +46,22 @@ class Module(NamedTuple):
 
 
 class Architecture:
-    """Raises a ValueError that names whatever it cannot run faithfully."""
+    """A validated `config.json`. Raises a ValueError for any option that uopc cannot honour."""
 
     def __init__(self, document: Mapping[str, Any]) -> None:
+        require_supported(document)
         self.config = config = ModelConfig.from_dict(document)
         self.options = options = options_of(document)
         self.is_gpt2 = config.model_type == "gpt2"
         self.rope = rope_options(options)
-        self._refuse_the_unsupported(document)
+        self._require_supported_options()
         heads, width = config.num_attention_heads, config.hidden_size
         stated = options.get("head_dim", 128 if config.model_type == "qwen3" else None)
-        self.head_dim = width // heads if stated is None else whole("head_dim", stated)
+        self.head_dim = width // heads if stated is None else as_int("head_dim", stated)
         if stated is None and width % heads:
             raise ValueError(f"{heads} heads do not divide the hidden_size {width}")
-        self.gelu = (
-            _GELUS[options.get("activation_function", "gelu_new")] if self.is_gpt2 else "tanh"
-        )
+        activation = options.get("activation_function", "gelu_new") if self.is_gpt2 else "gelu_new"
+        self.gelu = _GELUS[activation]
         self.windows = self._windows()
         self.is_tied = bool(options.get("tie_word_embeddings", self.is_gpt2))
         self.prefix = "transformer." if self.is_gpt2 else "model."
@@ -74,12 +71,8 @@ class Architecture:
         self.norm = Module(self.prefix + norm, (width,), self.is_gpt2)
         self.head = Module("lm_head", (config.vocab_size, width))
 
-    def _refuse_the_unsupported(self, document: Mapping[str, Any]) -> None:
+    def _require_supported_options(self) -> None:
         config, options = self.config, self.options
-        if config.model_type not in FAMILIES:
-            named = document.get("model_type") or config.model_type
-            what = f"the architecture {named!r} is unsupported" if named else "it has no model_type"
-            raise ValueError(f"{what}: uopc runs {', '.join(FAMILIES)}")
         classes = options.get("architectures")
         for name in map(str, classes if isinstance(classes, list) else ()):
             if "For" in name and not name.endswith(("CausalLM", "ConditionalGeneration")):
@@ -92,8 +85,8 @@ class Architecture:
         known = [*_GELUS] if self.is_gpt2 else ["silu", "swish"]
         if (activation := options.get(key, known[0])) not in known:
             raise ValueError(f"{key}={activation!r} is unsupported: expected {', '.join(known)}")
-        if (kind := rope.kind_of(self.rope)) not in rope.KINDS:
-            expected = ", ".join(rope.KINDS)
+        if (kind := rope_scaling.kind_of(self.rope)) not in rope_scaling.KINDS:
+            expected = ", ".join(rope_scaling.KINDS)
             raise ValueError(f"rope_scaling of type {kind!r} is unsupported: expected {expected}")
         if any(isinstance(value, Mapping) for value in self.rope.values()):
             raise ValueError("rope_parameters that differ by layer are unsupported")
@@ -103,14 +96,14 @@ class Architecture:
             raise ValueError(f"num_key_value_heads={groups} does not divide the heads")
 
     def _windows(self) -> list[int]:
-        """How many positions each layer sees, or 0 for all."""
+        """Each layer's sliding attention window, or 0 for full attention."""
         options, family, count = self.options, self.config.model_type, self.config.num_layers
         is_qwen = family in ("qwen2", "qwen3")
         has_window = options.get("use_sliding_window") if is_qwen else family == "mistral"
         stated = options.get("sliding_window", 4096) if has_window else None
-        window = 0 if stated is None else whole("sliding_window", stated)
+        window = 0 if stated is None else as_int("sliding_window", stated)
         if (kinds := options.get("layer_types")) is None:
-            first = whole("max_window_layers", options.get("max_window_layers", 28), 0) * is_qwen
+            first = as_int("max_window_layers", options.get("max_window_layers", 28), 0) * is_qwen
             return [window * (layer >= first) for layer in range(count)]
         allowed = ["full_attention", "sliding_attention"][: 1 + bool(window)]
         if not isinstance(kinds, list) or len(kinds) < count:
@@ -120,9 +113,9 @@ class Architecture:
         return [window * (kind == "sliding_attention") for kind in kinds]
 
     @property
-    def longest(self) -> int:
+    def max_positions(self) -> int:
         """The most positions that the model can tell apart, or 0 for any number."""
-        is_limited = self.is_gpt2 or rope.kind_of(self.rope) == "dynamic"
+        is_limited = self.is_gpt2 or rope_scaling.kind_of(self.rope) == "dynamic"
         return self.config.context_window * is_limited
 
     def attention_scale(self, layer: int) -> float:
@@ -133,7 +126,7 @@ class Architecture:
         return scale / (layer + 1) if self.options.get("scale_attn_by_inverse_layer_idx") else scale
 
     def layer(self, number: int) -> dict[str, Sequence[Sequence[Module]]]:
-        """For each op that has weights, those of each of its occurrences."""
+        """Maps each op that has weights to the modules of its first, second... node in a layer."""
         config, family = self.config, self.config.model_type
         width, inner = config.hidden_size, config.intermediate_size
         queries = config.num_attention_heads * self.head_dim
@@ -144,36 +137,31 @@ class Architecture:
             return Module(start + name, shape, bias, self.is_gpt2 and len(shape) == 2)
 
         if self.is_gpt2:
+            up, down = module("mlp.c_fc", inner, width), module("mlp.c_proj", width, inner)
             return {
                 "LAYERNORM": [[module("ln_1", width)], [module("ln_2", width)]],
                 "LINEAR_QKV": [[module("attn.c_attn", queries + 2 * keys, width)]],
                 "ATTENTION": [[module("attn.c_proj", width, queries)]],
-                "LINEAR": [
-                    [module("mlp.c_fc", inner, width)],
-                    [module("mlp.c_proj", width, inner)],
-                ],
+                "LINEAR": [[up], [down]],
             }
-        outer = family in ("llama", "qwen3") and bool(self.options.get("attention_bias"))
-        mlp = family == "llama" and bool(self.options.get("mlp_bias"))
+        has_bias = family in ("llama", "qwen3") and bool(self.options.get("attention_bias"))
+        mlp_bias = family == "llama" and bool(self.options.get("mlp_bias"))
         qkv = [
-            module(f"self_attn.{name}_proj", size, width, bias=outer or family == "qwen2")
+            module(f"self_attn.{name}_proj", size, width, bias=has_bias or family == "qwen2")
             for name, size in zip("qkv", (queries, keys, keys), strict=True)
         ]
+        gate_and_up = [module(f"mlp.{n}_proj", inner, width, bias=mlp_bias) for n in ("gate", "up")]
         norms = [module(f"self_attn.{n}_norm", self.head_dim) for n in "qk" if family == "qwen3"]
         return {
             "RMSNORM": [[module(f"{n}_layernorm", width)] for n in ("input", "post_attention")],
             "LINEAR_QKV": [qkv],
-            "ATTENTION": [[module("self_attn.o_proj", width, queries, bias=outer), *norms]],
-            "LINEAR": [
-                [module(f"mlp.{name}_proj", inner, width, bias=mlp) for name in ("gate", "up")],
-                [module("mlp.down_proj", width, inner, bias=mlp)],
-            ],
+            "ATTENTION": [[module("self_attn.o_proj", width, queries, bias=has_bias), *norms]],
+            "LINEAR": [gate_and_up, [module("mlp.down_proj", width, inner, bias=mlp_bias)]],
         }
 
     def modules(self) -> Iterator[Module]:
-        """All but the head."""
+        """Every module except the head, which may be tied to the embedding."""
         yield from [self.embedding, *[self.positions] * self.is_gpt2, self.norm]
         for number in range(self.config.num_layers):
             for occurrences in self.layer(number).values():
-                for modules in occurrences:
-                    yield from modules
+                yield from (module for modules in occurrences for module in modules)

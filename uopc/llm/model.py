@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import json
 import numbers
 import os
@@ -13,85 +14,139 @@ from typing import Any
 
 import numpy as np
 
+from uopc.decode.sampling import Sampler, Sampling, require_number
 from uopc.dtype import DTypeLike, to_dtype
-from uopc.engine.documents import read_json, write_document
 from uopc.errors import ArgumentError, DTypeError, ShapeError
-from uopc.graph import Executor
-from uopc.llm import quantize as formats
-from uopc.llm import text
+from uopc.graph import Executor, Program
 from uopc.llm.architecture import Architecture
-from uopc.llm.checkpoint import WHOLE, Source, Weights
-from uopc.llm.decoding import Caches
+from uopc.llm.checkpoint import UNSHARDED, Checkpoint
+from uopc.llm.config import ModelConfig
+from uopc.llm.decoding import DecodeStatePool
 from uopc.llm.ir import DecoderIR
-from uopc.llm.program import Lowering
-from uopc.llm.sampling import Sampler, Sampling, require
+from uopc.llm.quantize import KINDS
+from uopc.llm.runner import Runner
+from uopc.llm.tokenizer import CORE_FILE, FILES, Tokenizer, files_to_save, stream_text, template_for
+from uopc.llm.weights import Weights
 from uopc.nn.state import safe_save
 from uopc.tensor import Tensor, custom_gradient, no_grad
+from uopc.util.json_files import read_json, write_document
+from uopc.util.warn import suggestion, warn
 
-_LEAST_CAPACITY = 2048
-_GENERATION = "generation_config.json"
+_MIN_CAPACITY = 2048
+_GENERATION_FILE = "generation_config.json"
+# Its options that change the tokens in `transformers`, and for which `generate` has no argument.
+# Each has the value, besides null, at which it does nothing.
+_NEUTRAL: dict[str, Any] = {
+    "bad_words_ids": [], "begin_suppress_tokens": [], "epsilon_cutoff": 0, "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None, "forced_bos_token_id": None,
+    "forced_eos_token_id": None, "guidance_scale": 1, "min_length": 0, "min_new_tokens": 0,
+    "min_p": 0, "no_repeat_ngram_size": 0, "num_beams": 1, "penalty_alpha": 0,
+    "repetition_penalty": 1, "sequence_bias": [], "stop_strings": [], "suppress_tokens": [],
+    "typical_p": 1,
+}  # fmt: skip
 
 
 def load(
     name: str | os.PathLike[str], ir: DecoderIR | None = None, *, quantize: str | None = None,
     dtype: DTypeLike | None = None, capacity: int | None = None, revision: str | None = None,
 ) -> Model:  # fmt: skip
-    """Loads a folder, or a name on the hub, and runs the layers of `ir` on it, or else its own.
+    """Loads a model from a folder or from the hub. `ir`, if given, replaces the model's layers.
 
     Weights keep their dtype, unless `dtype` names another or `quantize` is "int8" or "int4".
     `capacity` is that of the KV cache, in tokens. By default it is up to the context window.
     """
     if ir is not None and not isinstance(ir, DecoderIR):
         raise TypeError(f"load: ir must be a DecoderIR, got {type(ir).__name__}")
-    if quantize is not None and quantize not in formats.KINDS:
-        raise ArgumentError(f"quantize must be {' or '.join(formats.KINDS)}, got {quantize!r}")
+    if quantize is not None and quantize not in KINDS:
+        raise ArgumentError(f"quantize must be {' or '.join(KINDS)}, got {quantize!r}")
     if (wanted := None if dtype is None else to_dtype(dtype)) and not wanted.is_float:
         raise ArgumentError(f"dtype must be a float type, got {wanted.name}")
     if quantize and ir is not None and ir.is_backward:
         raise ArgumentError("quantised weights have no gradients, so a backward IR cannot run")
-    source = Source(name, revision)
+    source = Checkpoint(name, revision)
     document = read_json(source.require("config.json"))
     try:
         architecture = Architecture(document)
     except ValueError as error:
         raise ValueError(f"cannot run {source.name}: {error}") from None
     if capacity is not None:
-        require("capacity", capacity, numbers.Integral, 1, architecture.longest or np.inf)
+        most = architecture.max_positions or np.inf
+        require_number("capacity", capacity, numbers.Integral, 1, most)
     weights = Weights(source, architecture, wanted, quantize)
     ir = DecoderIR.from_config(architecture.config) if ir is None else ir
-    return Model(source, Lowering(ir, architecture, weights), capacity)
+    return Model(source, Runner(ir, weights), capacity)
 
 
 class Model:
     """Made by `load`. `weights` has the checkpoint's names, and `executor` runs `program`."""
 
-    def __init__(self, source: Source, lowering: Lowering, capacity: int | None) -> None:
-        self.ir, self.config, self.program = lowering.ir, lowering.config, lowering.program
-        self.weights = lowering.weights.tensors
-        self.executor = Executor(self.program, params=lowering.params)
-        self._source, self._lowering, self._capacity = source, lowering, capacity
-        self._caches = Caches(self.executor)
+    def __init__(self, source: Checkpoint, runner: Runner, capacity: int | None) -> None:
+        self.weights = dict(runner.tensors)
+        self._source, self._capacity = source, capacity
+        self._architecture, self._runner = runner.weights.architecture, runner
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("config", "ir", "program"):
+            warn(f"uopc ignores an assignment to a model's {name}: pass an edited IR to `load`")
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def ir(self) -> DecoderIR:
+        """The layers that run."""
+        return self._runner.ir
+
+    @property
+    def config(self) -> ModelConfig:
+        """The config of `ir`, with the fields that it leaves out taken from the checkpoint."""
+        return self._runner.config
+
+    @property
+    def executor(self) -> Executor:
+        """Runs `program` on `weights`. Assigning a weight builds a new executor and program."""
+        return self._current().executor
+
+    @executor.setter
+    def executor(self, executor: Executor) -> None:
+        runner = self._current()
+        runner.executor, runner.states = executor, DecodeStatePool(executor)
+
+    @property
+    def program(self) -> Program:
+        """Has the graphs "forward", for whole sequences, and "step", which uses a KV cache."""
+        return self.executor.program
+
+    def _current(self) -> Runner:
+        if (runner := self._runner.updated(self.weights)) is not self._runner:
+            self._runner = runner
+        return runner
 
     def __repr__(self) -> str:
-        return (
-            f"<Model {self._source.name!r}: {self.config.model_type}, {len(self.ir.nodes)} nodes>"
-        )
+        name, family = self._source.name, self.config.model_type
+        return f"<Model {name!r}: {family}, {len(self.ir.nodes)} nodes>"
 
     def _state_members(self) -> Iterable[tuple[str, Tensor]]:
-        """For `nn.state`, to which the caches are no part of the model."""
+        """Makes `nn.state` see the weights, and not the KV caches."""
         return self.weights.items()
 
     @functools.cached_property
-    def tokenizer(self) -> text.Tokenizer:
-        """It is read when first used."""
-        return text.Tokenizer(self._source)
+    def tokenizer(self) -> Tokenizer:
+        """Loaded when first used. Another model's tokenizer can be assigned."""
+        return Tokenizer(self._source, self.config.model_type)
 
     @functools.cached_property
     def stop_tokens(self) -> frozenset[int]:
-        """The `eos_token_id` of `generation_config.json`, or else of the config."""
-        ends = self._source.json(_GENERATION).get("eos_token_id")
-        ends = self._lowering.architecture.options.get("eos_token_id") if ends is None else ends
-        return _token_set("eos_token_id", () if ends is None else ends)
+        """The `eos_token_id` of `generation_config.json`, or else of the config. Assignable."""
+        options = self._source.json(_GENERATION_FILE)
+        if ignored := [key for key, x in _NEUTRAL.items() if options.get(key) not in (None, x)]:
+            listed = ", ".join(f"{key}={str(options[key])[:40]}" for key in ignored)
+            warn(f"uopc ignores {listed} in {_GENERATION_FILE} of {self._source.name}")
+        return self._stated_stop_tokens(options)
+
+    def _stated_stop_tokens(self, options: Mapping[str, Any]) -> frozenset[int]:
+        ends = options.get("eos_token_id")
+        ends = self._architecture.options.get("eos_token_id") if ends is None else ends
+        return _token_set("eos_token_id", ends)
 
     def __call__(self, ids: Any) -> Tensor:
         """The float32 logits (batch, position, vocabulary) of integers (batch, position)."""
@@ -100,21 +155,22 @@ class Model:
             raise ShapeError(f"expected token ids of the shape (batch, position), got {ids.shape}")
         if not ids.dtype.is_int:
             raise DTypeError(f"token ids must be integers, got {ids.dtype.name}")
-        longest, length = self._lowering.architecture.longest, ids.shape[1]
+        longest, length = self._architecture.max_positions, ids.shape[1]
         if isinstance(length, int) and 0 < longest < length:
             raise ShapeError(f"{length} tokens exceed the model's context window of {longest}")
+        runner = self._current()
+        executor, weights = runner.executor, runner.tensors
         if not self.ir.is_backward:
-            return self.executor.run("forward", {"ids": ids}).output()
-        executor, names = self.executor, list(self.weights)
+            return executor.run("forward", {"ids": ids}).output()
 
-        def rule(gradient: Tensor, logits: Tensor, ids: Tensor, *_: Tensor) -> list[Tensor | None]:
+        def vjp(gradient: Tensor, logits: Tensor, ids: Tensor, *_: Tensor) -> list[Tensor | None]:
             with no_grad():
                 result = executor.run("backward", {"ids": ids, "gradient": gradient})
-            return [None, *(result[name] for name in names)]
+            return [None, *(result[name] for name in weights)]
 
         with no_grad():
             logits = executor.run("forward", {"ids": ids}).output()
-        return custom_gradient(rule)(lambda *_: logits)(ids, *self.weights.values())
+        return custom_gradient(vjp)(lambda *_: logits)(ids, *weights.values())
 
     def generate(
         self, ids: Any, max_new_tokens: int = 256, temperature: float = 0, top_k: int | None = None,
@@ -126,46 +182,45 @@ class Model:
         For a list of prompts it yields a list at each step, with None for rows that have stopped.
         """
         prompts, is_batch = _prompts(ids, self.config.vocab_size)
-        require("max_new_tokens", max_new_tokens, numbers.Integral)
+        require_number("max_new_tokens", max_new_tokens, numbers.Integral)
         sampling = Sampling(temperature, top_k, top_p, seed)
-        ends, longest = self._ends(stop), max(map(len, prompts))
+        ends, longest = self._stop_set(stop), max(map(len, prompts))
         if longest > (capacity := self._capacity_for(longest + int(max_new_tokens) - 1)):
-            raise ValueError(
-                f"a prompt of {longest} tokens does not fit the KV cache: "
-                f"it is full at its capacity of {capacity}"
-            )
-        steps = self._steps(prompts, max_new_tokens, sampling, ends, capacity)
+            why = f"it is full at its capacity of {capacity}"
+            raise ValueError(f"a prompt of {longest} tokens does not fit the KV cache: {why}")
+        sampling.warn_if_ignored()
+        steps = self._decode(self._current(), prompts, max_new_tokens, sampling, ends, capacity)
         return steps if is_batch else (token for (token,) in steps)
 
-    def _ends(self, stop: int | Collection[int] | None) -> frozenset[int]:
-        return self.stop_tokens if stop is None else _token_set("stop", stop)
+    def _stop_set(self, stop: int | Collection[int] | None = None) -> frozenset[int]:
+        return _token_set("stop", self.stop_tokens if stop is None else stop)
 
     def _capacity_for(self, needed: int) -> int:
-        """Each capacity has plans of its own, so there are few."""
+        """Rounds up to a power of two, because each capacity compiles plans of its own."""
         if self._capacity is not None:
             return int(self._capacity)
-        limits = [self.config.context_window, self._lowering.architecture.longest]
-        return min(filter(None, [max(_LEAST_CAPACITY, 1 << needed.bit_length()), *limits]))
+        limits = [self.config.context_window, self._architecture.max_positions]
+        return min(filter(None, [max(_MIN_CAPACITY, 1 << needed.bit_length()), *limits]))
 
-    def _steps(
-        self, prompts: Sequence[Sequence[int]], count: int, sampling: Sampling,
+    def _decode(
+        self, runner: Runner, prompts: Sequence[Sequence[int]], count: int, sampling: Sampling,
         ends: Collection[int], capacity: int,
     ) -> Generator[list[int | None], None, None]:  # fmt: skip
         if not count:
             return
         sampler = Sampler(sampling, self.config.vocab_size) if sampling.temperature else None
         running = [True] * len(prompts)
-        with self._caches.borrowed(len(prompts), capacity) as cache:
-            logits, likeliest = cache.begin(prompts)
+        with runner.states.borrow(len(prompts), capacity) as state:
+            logits, greedy = state.prefill(prompts)
             for left in range(count - 1, -1, -1):
-                tokens = likeliest if sampler is None else sampler(logits)
+                tokens = greedy if sampler is None else sampler(logits)
                 rows = zip(tokens.tolist(), running, strict=True)
                 step = [token if is_running else None for (token,), is_running in rows]
                 running = [token is not None and token not in ends for token in step]
                 yield step
                 if not left or not any(running):
                     return
-                logits, likeliest = cache.append(tokens)
+                logits, greedy = state.decode(tokens)
 
     def stream(
         self, prompt: str | Sequence[Mapping[str, Any]], *, until: str | Sequence[str] = (),
@@ -173,48 +228,69 @@ class Model:
     ) -> Iterator[str]:  # fmt: skip
         """Yields the text that continues a string, or that answers a list of chat messages.
 
-        It ends before any of the strings `until`. `options` are those of `generate`.
+        It ends before any of the strings `until`. `options` are those of `generate`, and for
+        messages also those of `Tokenizer.render_chat`, such as `tools` or `enable_thinking`.
         """
         stops = [until] if isinstance(until, str) else list(until)
         if not all(isinstance(stop, str) and stop for stop in stops):
             raise ArgumentError(f"until must be strings that are not empty, got {until!r}")
         tokenizer = self.tokenizer
-        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
-        tokens = self.generate(ids, **options)
-        ends, before = self._ends(options.get("stop")), ids if isinstance(prompt, str) else ()
+        if isinstance(prompt, str):
+            ids = before = tokenizer.encode(prompt)
+        else:
+            variables = {key: options.pop(key) for key in [*options] if key not in GENERATE_OPTIONS}
+            for name in variables.keys() - template_for(tokenizer, variables).variables:
+                if hint := suggestion(name, GENERATE_OPTIONS):
+                    raise TypeError(f"stream: there is no option {name!r}{hint}")
+            ids = tokenizer.encode_chat(prompt, **variables)
+            before = ids if variables.get("continue_final_message") else []
+        tokens, ends = self.generate(ids, **options), self._stop_set(options.get("stop"))
 
         def pieces() -> Iterator[str]:
             with contextlib.closing(tokens):
-                shown = (token for token in tokens if token not in ends)
-                yield from text.until(tokenizer.pieces(shown, before), stops)
+                yield from stream_text(tokenizer, tokens, before, stops, ends)
 
         return pieces()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the weights, the config and the tokenizer, for `load` or for `transformers`."""
-        architecture, weights = self._lowering.architecture, self._lowering.weights
-        own = DecoderIR.from_config(architecture.config)
-        if weights.is_quantized or (self.ir.forward().nodes, self.config) != (
-            own.nodes,
-            own.config,
-        ):
+        """Writes the weights, the config and the tokenizer, for `load` or for `transformers`.
+
+        Assignments to the weights, the tokenizer and `stop_tokens` are saved too.
+        """
+        runner, architecture = self._current(), self._architecture
+        weights, original = runner.weights, DecoderIR.from_config(architecture.config)
+        is_edited = (self.ir.forward().nodes, self.config) != (original.nodes, original.config)
+        if weights.is_quantized or is_edited:
             what = "quantised weights" if weights.is_quantized else "an edited IR"
-            raise ValueError(
-                f"save: a config.json cannot describe {what}: use nn.state.safe_save(model.weights)"
-            )
-        companions = {name: self._source.find(name) for name in (_GENERATION, *text.FILES)}
-        contents = {name: path.read_text("utf-8-sig") for name, path in companions.items() if path}
+            hint = "use nn.state.safe_save(model.weights)"
+            raise ValueError(f"save: a config.json cannot describe {what}: {hint}")
+        contents = self._auxiliary_files()
         config = {k: v for k, v in architecture.options.items() if k != "text_config"}
-        dtype = self.weights[f"{architecture.embedding.name}.weight"].dtype.name
+        dtype = runner.tensors[f"{architecture.embedding.name}.weight"].dtype.name
         config |= {"dtype": dtype, "torch_dtype": dtype, "model_type": self.config.model_type}
         config["tie_word_embeddings"] = weights.head == architecture.embedding
         (path := Path(folder)).mkdir(parents=True, exist_ok=True)
-        safe_save(self.weights, path / WHOLE, {"format": "pt"})
+        safe_save(runner.tensors, path / UNSHARDED, {"format": "pt"})
         for name, content in (contents | {"config.json": json.dumps(config, indent=2)}).items():
             write_document(path / name, content)
+        for name in {_GENERATION_FILE, *FILES} - contents.keys():
+            if name == _GENERATION_FILE or CORE_FILE in contents:
+                (path / name).unlink(missing_ok=True)  # An earlier model's would be read as ours.
+
+    def _auxiliary_files(self) -> dict[str, str]:
+        """The tokenizer's files and the generation config, without loading an unused tokenizer."""
+        files = files_to_save(vars(self).get("tokenizer", self._source))
+        options = self._source.json(_GENERATION_FILE)
+        if "stop_tokens" in vars(self) and self._stop_set() != self._stated_stop_tokens(options):
+            options["eos_token_id"] = sorted(self._stop_set())
+        return files | ({_GENERATION_FILE: json.dumps(options, indent=2)} if options else {})
+
+
+GENERATE_OPTIONS = frozenset(inspect.signature(Model.generate).parameters) - {"self", "ids"}
 
 
 def _token_set(name: str, tokens: Any) -> frozenset[int]:
+    tokens = () if tokens is None else tokens
     listed = list(tokens) if isinstance(tokens, Iterable) else [tokens]
     if not all(isinstance(token, numbers.Integral) for token in listed):
         raise ArgumentError(f"{name} must be token ids, got {tokens!r}")
@@ -222,7 +298,7 @@ def _token_set(name: str, tokens: Any) -> frozenset[int]:
 
 
 def _prompts(ids: Any, vocab_size: int) -> tuple[list[list[int]], bool]:
-    """Also says whether they were given as a batch."""
+    """Validates one prompt or a batch. Returns the prompts, and whether `ids` was a batch."""
 
     def listed(value: Any) -> Any:
         value = value.tolist() if hasattr(value, "tolist") else value

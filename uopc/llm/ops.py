@@ -7,12 +7,15 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from uopc.decode.kv_cache import KVCache
+from uopc.decode.rope import apply_rope
 from uopc.dtype import dtypes
 from uopc.graph.registry import OpContext, built_in
 from uopc.ir.symbolic import as_dim, sub
+from uopc.ir.uop import Dim
 from uopc.llm.quantize import Weight, project, rows
 from uopc.tensor import Tensor
-from uopc.tensor.autograd import recording
+from uopc.tensor.autograd.tape import recording
 
 
 @built_in("decoder.ids")
@@ -40,7 +43,7 @@ def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tenso
 def _linear(
     x: Tensor, *tensors: Tensor, parts: Sequence[int], bias: bool, transposed: bool
 ) -> Tensor:
-    """Several products, side by side. Each has `parts` tensors for its matrix, then its bias."""
+    """Concatenates several matmuls. The ith takes `parts[i]` tensors as weight, then a bias."""
     results, start = [], 0
     for count in parts:
         weight: Weight = tensors[start : start + count]
@@ -74,22 +77,15 @@ def _rotation(positions: Tensor, frequencies: Tensor, *, gain: float) -> tuple[T
     return (angles.cos() * gain).contiguous(), (angles.sin() * gain).contiguous()
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Channel i pairs with channel i + half."""
-    pairs, sign = x.unflatten(-1, (2, -1)), Tensor.arange(2).float().unsqueeze(1) * 2 - 1
-    return (pairs * cos.unsqueeze(-2) + pairs.flip(-2) * (sin.unsqueeze(-2) * sign)).flatten(-2)
-
-
-def _visible(count: Any, filled: Any, padding: Tensor | None, window: int) -> Tensor | None:
-    """Which of the `filled` slots, if not later, each of the last `count` may see. None is all."""
-    keys = Tensor.arange(filled, dtype=dtypes.int32)
-    queries = (Tensor.arange(count, dtype=dtypes.int32) + (filled - count)).unsqueeze(1)
-    terms = []
-    if window:
-        terms.append(keys > queries - min(window, dtypes.int32.max))
-    if padding is not None and padding.shape != (1,):
-        terms.append(keys >= padding[:, None, None, None])
-    return functools.reduce(operator.and_, terms) if terms else None
+def _key_mask(count: Any, length: Any, padding: Tensor | None, window: int) -> Tensor | None:
+    """Hides padding, and keys outside the sliding window, from the last `count` of `length`."""
+    keys = Tensor.arange(length, dtype=dtypes.int32)
+    queries = (Tensor.arange(count, dtype=dtypes.int32) + (length - count)).unsqueeze(1)
+    mask = keys > queries - min(window, dtypes.int32.max) if window else None
+    if padding is None or padding.shape == (1,):  # A single row has no padding.
+        return mask
+    is_text = keys >= padding[:, None, None, None]
+    return is_text if mask is None else mask & is_text
 
 
 @built_in("decoder.attention")
@@ -99,24 +95,20 @@ def _attention(
     q_norm: Tensor | None = None, k_norm: Tensor | None = None, *output: Tensor,
     heads: int, kv_heads: int, scale: float, window: int, eps: float, **layout: Any,
 ) -> Tensor:  # fmt: skip
-    """`keys` and `values` are the filled part of a cache. This writes their last slots."""
+    """`keys` and `values` are views of a cache, whose last slots this writes the new tokens to."""
     count, split = qkv.shape[1], qkv.unflatten(-1, (heads + 2 * kv_heads, -1)).transpose(1, 2)
     q, k, v = split[:, :heads], split[:, heads : heads + kv_heads], split[:, heads + kv_heads :]
     if q_norm is not None and k_norm is not None:
         q, k = _rms_norm(q, q_norm, eps=eps), _rms_norm(k, k_norm, eps=eps)
     if cos is not None and sin is not None:
-        q, k = _rotated(q, cos, sin), _rotated(k, cos, sin)
+        q, k = apply_rope(q, cos, sin), apply_rope(k, cos, sin)
+    cached: Dim = 0
     if keys is not None and values is not None:
-        k, v = _appended(keys, k), _appended(values, v)
-    visible, earlier = _visible(count, k.shape[2], padding, window), as_dim(sub(k.shape[2], count))
-    mixed = q._attend(k, v, visible, 0, count != 1, True, scale, earlier)
+        cached = as_dim(sub(keys.shape[2], count))
+        k, v = KVCache(keys, cached).append(k), KVCache(values, cached).append(v)
+    mask, is_causal = _key_mask(count, k.shape[2], padding, window), count != 1
+    mixed = q._attend(k, v, mask, 0, is_causal, True, scale, cached)
     return _linear(mixed.transpose(1, 2).flatten(2), *output, **layout)
-
-
-def _appended(cache: Tensor, new: Tensor) -> Tensor:
-    filled = cache.shape[2]
-    cache.shrink((None, None, (filled - new.shape[2], filled), None)).assign(new)
-    return cache
 
 
 @built_in("decoder.gradient", context=True, outputs=lambda attributes, _: len(attributes["wrt"]))
@@ -124,9 +116,9 @@ def _gradient(
     context: OpContext, *tensors: Any, op: str, wrt: Sequence[int], of: Sequence[int],
     **attributes: Any,
 ) -> list[Tensor]:  # fmt: skip
-    """The gradients of the inputs of `op` that `wrt` numbers.
+    """Runs `op` again on a tape, and returns the gradients of its inputs at the indices `wrt`.
 
-    It takes the inputs of `op`, and then a gradient for each output that `of` numbers.
+    `tensors` is the inputs of `op`, and then the gradients of its outputs at the indices `of`.
     """
     inputs, incoming = list(tensors[: len(tensors) - len(of)]), tensors[len(tensors) - len(of) :]
     if not of:
@@ -138,5 +130,5 @@ def _gradient(
             inputs[number].requires_grad = True
         outputs = context.apply(op, inputs, attributes)
         terms = [(outputs[n] * grad.detach()).sum() for n, grad in zip(of, incoming, strict=True)]
-        total: Tensor = functools.reduce(operator.add, terms)
-        return [grad.detach() for grad in total.gradient(*[inputs[number] for number in wrt])]
+        loss: Tensor = functools.reduce(operator.add, terms)
+        return [grad.detach() for grad in loss.gradient(*[inputs[number] for number in wrt])]

@@ -1,6 +1,9 @@
-"""Turns a DecoderIR and a checkpoint's weights into a Program."""
+"""Turns a DecoderIR and a checkpoint's weights into a Program.
 
-from __future__ import annotations
+Each graph wraps the IR's layers in the embedding, the final norm and the head. "forward" gives the
+logits of every position. "step" reads and extends KV caches, and gives those of the last position.
+A backward IR adds "backward", whose outputs are the gradients of the weights.
+"""
 
 import functools
 from collections import Counter, defaultdict
@@ -11,14 +14,14 @@ from typing import Any
 from uopc.dtype import dtypes
 from uopc.errors import GraphError
 from uopc.graph import Graph, Program
-from uopc.llm import ops, rope  # noqa: F401  It registers the ops.
+from uopc.llm import ops, rope_scaling  # noqa: F401  It registers the ops.
 from uopc.llm.architecture import Architecture, Module
-from uopc.llm.checkpoint import Weights
 from uopc.llm.config import ALIASES, ModelConfig
 from uopc.llm.ir import DecoderIR
-from uopc.llm.wiring import Edge, IRNode, Port, by_layer
-from uopc.tensor import Tensor
+from uopc.llm.weights import Weights
+from uopc.llm.wiring import IRNode, by_layer
 
+# The fields in which an edited IR may differ from the checkpoint.
 _FREE_FIELDS = ("num_layers", "context_window", "rms_norm_eps", "rope_theta")
 
 
@@ -34,8 +37,8 @@ def config_for(ir: DecoderIR, stored: ModelConfig) -> ModelConfig:
     return config
 
 
-def bind(ir: DecoderIR, architecture: Architecture) -> dict[IRNode, Sequence[Module]]:
-    """The weights of each forward node: by its layer, its op, and how often that came before."""
+def _bind_weights(ir: DecoderIR, architecture: Architecture) -> dict[IRNode, Sequence[Module]]:
+    """Gives a layer's nth forward node with some op the checkpoint's nth weights for that op."""
     bound: dict[IRNode, Sequence[Module]] = {}
     for nodes in by_layer(ir.forward().nodes):
         if nodes[0].layer >= (count := architecture.config.num_layers):
@@ -53,51 +56,44 @@ def bind(ir: DecoderIR, architecture: Architecture) -> dict[IRNode, Sequence[Mod
     return bound
 
 
-class Lowering:
-    """The graphs are "forward", "step" over a cache, and for a backward IR, "backward"."""
-
-    def __init__(self, ir: DecoderIR, architecture: Architecture, weights: Weights) -> None:
-        self.ir, self.architecture, self.weights = ir, architecture, weights
-        self.config = config_for(ir, architecture.config)
-        self.bound = bind(ir, architecture)
-        self.program = Program()
-        self.params: dict[str, Tensor] = {}
-        _Builder(self, "forward").forward()
-        _Builder(self, "step").forward()
-        if ir.is_backward:
-            _Builder(self, "backward").backward()
+def build_program(ir: DecoderIR, config: ModelConfig, weights: Weights) -> Program:
+    program, bound = Program(), _bind_weights(ir, weights.architecture)
+    for name in "forward", "step":
+        _GraphBuilder(program.graph(name), config, weights, bound).add_forward()
+        program.graph(name).output("logits", "head")
+    if ir.is_backward:
+        _GraphBuilder(program.graph("backward"), config, weights, bound).add_backward(ir.nodes)
+    return program
 
 
-def _name(node: IRNode | Port) -> str:
+def _node_name(node: IRNode) -> str:
     return f"L{node.layer}:N{node.node}"
 
 
-class _Builder:
-    def __init__(self, lowering: Lowering, name: str) -> None:
-        self._lowering, self._architecture = lowering, lowering.architecture
-        self._config, self._weights = lowering.config, lowering.weights
-        self._graph: Graph = lowering.program.graph(name)
-        self._is_cached = name == "step"
-        self._padding: str | None = None
-        self._rotation: Sequence[str | None] = (None, None)
-        self._widths: dict[str, int] = {}
-
-    def _param(self, name: str) -> list[str]:
-        """The tensors that hold one of the checkpoint's."""
-        parts = self._weights.parts_of(name)
-        for key, tensor in parts.items():
-            if key not in self._graph.params:
-                shape: Any = tensor.shape
-                self._graph.param(key, shape, "zeros", tensor.dtype, self._weights.is_quantized)
-                self._lowering.params[f"{self._graph.name}/{key}"] = tensor
-        return list(parts)
+class _GraphBuilder:
+    def __init__(
+        self, graph: Graph, config: ModelConfig, weights: Weights,
+        bound: Mapping[IRNode, Sequence[Module]],
+    ) -> None:  # fmt: skip
+        self._graph, self._config, self._weights, self._bound = graph, config, weights, bound
+        self._architecture, self._is_cached = weights.architecture, graph.name == "step"
+        self._cos_sin: Sequence[str | None] = (None, None)
+        self._widths: dict[str, int] = {}  # The size of each value's last axis.
+        self._param_gradients: dict[str, list[str]] = defaultdict(list)  # One for each use.
 
     def _params(self, modules: Sequence[Module]) -> list[str]:
-        return [key for m in modules for name in m.tensors() for key in self._param(name)]
+        """Declares the tensors that hold the modules' weights, and returns their names."""
+        weights = self._weights
+        keys = [key for m in modules for name in m.tensors() for key in weights.parts_of(name)]
+        for key in keys:
+            if key not in self._graph.params:
+                tensor: Any = weights.tensors[key]
+                self._graph.param(key, tensor.shape, "zeros", tensor.dtype, weights.is_quantized)
+        return keys
 
     def _layout(self, matrices: Sequence[Module]) -> dict[str, Any]:
         return {
-            "parts": [len(self._param(f"{matrix.name}.weight")) for matrix in matrices],
+            "parts": [len(self._weights.parts_of(f"{m.name}.weight")) for m in matrices],
             "bias": matrices[0].has_bias,
             "transposed": matrices[0].is_transposed and not self._weights.is_quantized,
         }
@@ -111,53 +107,49 @@ class _Builder:
         tensors, layout = self._params(matrices), self._layout(matrices)
         self._graph.op("decoder.linear", x, *tensors, name=name, **layout, **outputs)
 
-    def forward(self) -> None:
-        self._graph.output("logits", self._logits())
-
-    def _logits(self) -> str:
+    def add_forward(self) -> None:
+        """The logits are the value "head"."""
         x, width = self._embed(), self._config.hidden_size
         self._widths[x] = width
-        for nodes in by_layer(self._lowering.bound):
+        for nodes in by_layer(self._bound):
             for node in nodes:
                 self._node(node, [x if edge is None else str(edge) for edge in node.inputs])
             if self._widths[x := str(nodes[-1].outputs[0])] != width:
-                found = f"{self._widths[x]} values a token, not the hidden_size {width}"
+                found = f"{self._widths[x]} features, not the hidden_size {width}"
                 raise GraphError(f"{nodes[-1].label}: it ends its layer with {found}")
         if self._is_cached:
             x = self._graph.op("decoder.last", x, name="last")
         self._norm(x, self._architecture.norm, "norm")
         self._linear("norm", [self._weights.head], "head")
-        return "head"
 
     def _embed(self) -> str:
         graph, architecture, config = self._graph, self._architecture, self._config
         sources = [ids := graph.input("ids", ("Batch", "Time"))]
         if self._is_cached:
             sources.append(graph.input("slots", ("Time",), dtypes.int32))
-            sources.append(padding := graph.input("padding", ("Batch",), dtypes.int32))
-            self._padding = padding
+            sources.append(graph.input("padding", ("Batch",), dtypes.int32))
         else:
             ids = graph.op("decoder.ids", ids, vocab_size=config.vocab_size, name="checked")
         graph.op("decoder.positions", *sources, name="positions")
         if config.rope_theta:
             if (width := architecture.head_dim) % 2:
                 raise GraphError(f"rotary positions need an even head_dim, not {width}")
-            trained = architecture.config.context_window
-            rates, gain = rope.frequencies(config.rope_theta, width, architecture.rope, trained)
+            trained, scaling = architecture.config.context_window, architecture.rope
+            rates, gain = rope_scaling.frequencies(config.rope_theta, width, scaling, trained)
             table = graph.op("constant", value=rates, name="frequencies")
-            self._rotation = graph.op("decoder.rotation", "positions", table, gain=gain)
+            self._cos_sin = graph.op("decoder.rotation", "positions", table, gain=gain)
         graph.op("decoder.rows", ids, *self._params([architecture.embedding]), name="tokens")
         if not architecture.is_gpt2:
             return "tokens"
-        places = self._params([architecture.positions])
-        graph.op("decoder.rows", "positions", *places, name="places")
+        learned = self._params([architecture.positions])
+        graph.op("decoder.rows", "positions", *learned, name="places")
         graph.op("add", "tokens", "places", name="embedded")
         return "embedded"
 
     def _node(self, node: IRNode, inputs: Sequence[str]) -> None:
-        modules, outputs = self._lowering.bound[node], [*map(str, node.outputs)]
+        modules, outputs = self._bound[node], [*map(str, node.outputs)]
         self._widths |= dict.fromkeys(outputs, self._width(node, modules, inputs))
-        named: dict[str, Any] = {"name": _name(node), "outputs": outputs}
+        named: dict[str, Any] = {"name": _node_name(node), "outputs": outputs}
         match node.op:
             case "RMSNORM" | "LAYERNORM":
                 self._norm(inputs[0], modules[0], **named)
@@ -173,7 +165,7 @@ class _Builder:
                 self._graph.op("add" if node.op == "ADD" else "decoder.swiglu", *inputs, **named)
 
     def _width(self, node: IRNode, modules: Sequence[Module], inputs: Sequence[str]) -> int:
-        """That of the node's outputs, if those of its inputs fit."""
+        """Checks the widths of a node's inputs, and returns the width of its outputs."""
         config, given = self._config, [self._widths[name] for name in inputs]
         takes = gives = given[0]
         if node.op == "ATTENTION":
@@ -186,7 +178,7 @@ class _Builder:
         for name, width in zip(inputs, given, strict=True):
             if width != takes:
                 weights = "".join(f" for {module.name}" for module in modules[:1])
-                found = f"its input {name} has {width} values a token"
+                found = f"its input {name} has {width} features"
                 raise GraphError(f"{node.label}: {found}, and it needs {takes}{weights}")
         return gives
 
@@ -195,53 +187,47 @@ class _Builder:
     ) -> None:
         config, architecture = self._config, self._architecture
         shape = ("Batch", config.num_key_value_heads, "Filled", architecture.head_dim)
-        cache = [
-            self._graph.input(f"L{layer}:{part}", shape) if self._is_cached else None
-            for part in ("keys", "values")
-        ]
+        cache: Sequence[str | None] = [None] * 3
+        if self._is_cached:
+            keys, values = (self._graph.input(f"L{layer}:{x}", shape) for x in ("keys", "values"))
+            cache = [keys, values, "padding"]
         norms: Sequence[str | None] = self._params(modules[1:]) or [None, None]
         self._graph.op(
-            "decoder.attention", qkv, *self._rotation, *cache, self._padding, *norms,
+            "decoder.attention", qkv, *self._cos_sin, *cache, *norms,
             *self._params(modules[:1]),
             heads=config.num_attention_heads, kv_heads=config.num_key_value_heads,
             scale=architecture.attention_scale(layer), window=architecture.windows[layer],
             eps=config.rms_norm_eps, **self._layout(modules[:1]), **named,
         )  # fmt: skip
 
-    def backward(self) -> None:
-        """Computes the forward values again. Its outputs are the gradients of the parameters."""
+    def add_backward(self, backward_nodes: Sequence[IRNode]) -> None:
+        """Recomputes the forward values, since the forward graph keeps none of them."""
         graph = self._graph
-        self._logits()
-        self._by_param: dict[str, list[str]] = defaultdict(list)
+        self.add_forward()
         upstream = graph.input("gradient", ("Batch", "Time", self._config.vocab_size))
-        flowing = self._differentiate("norm", self._differentiate("head", [upstream], 1), 1)
-        for nodes in by_layer(self._lowering.ir.nodes):
-            incoming, flowing = flowing, []
+        # The terms that add up to the gradient of the hidden state between two layers.
+        hidden = self._differentiate("norm", self._differentiate("head", [upstream], 1), 1)
+        for nodes in by_layer(backward_nodes):
+            incoming, hidden = hidden, []
             for node in nodes:
-                pairs = [
-                    (output, gradient)
-                    for edge, output in zip(node.inputs, node.of, strict=True)
-                    for gradient in self._gradients(edge, incoming)
-                ]
-                of, gradients = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-                results = self._differentiate(_name(node), gradients, len(node.forward), of)
-                flowing += [g for g, e in zip(results, node.forward, strict=True) if e is None]
+                gradients, of = [], []
+                for edge, output in zip(node.inputs, node.of, strict=True):
+                    gradients += (terms := incoming if edge is None else [f"d{edge}"])
+                    of += [output] * len(terms)
+                results = self._differentiate(_node_name(node), gradients, len(node.forward), of)
+                hidden += [g for g, edge in zip(results, node.forward, strict=True) if edge is None]
         if self._architecture.is_gpt2:
-            *flowing, by_place = self._differentiate("embedded", flowing, 2)
-            self._differentiate("places", [by_place], 0)
-        self._differentiate("tokens", flowing, 0)
+            *hidden, of_positions = self._differentiate("embedded", hidden, 2)
+            self._differentiate("places", [of_positions], 0)
+        self._differentiate("tokens", hidden, 0)
+        add = functools.partial(graph.op, "add")
         for key in graph.params:
-            graph.output(
-                key, functools.reduce(functools.partial(graph.op, "add"), self._by_param[key])
-            )
-
-    def _gradients(self, edge: Edge, incoming: Sequence[str]) -> Sequence[str]:
-        return incoming if edge is None else [f"d{edge}"]
+            graph.output(key, functools.reduce(add, self._param_gradients[key]))
 
     def _differentiate(
         self, name: str, gradients: Sequence[str], count: int, of: Sequence[int] | None = None
     ) -> list[str]:
-        """Gives the gradients of a node's first `count` inputs, and notes those of its weights."""
+        """Returns the gradients of a node's first `count` inputs. Collects its weights' too."""
         graph, node = self._graph, self._graph.nodes[name]
         weights = {n: key for n, key in enumerate(node.inputs) if key and key in graph.params}
         results = graph.op(
@@ -250,5 +236,5 @@ class _Builder:
             **node.attributes,
         )  # fmt: skip
         for key, gradient in zip(weights.values(), results[count:], strict=True):
-            self._by_param[key].append(gradient)
+            self._param_gradients[key].append(gradient)
         return list(results[:count])

@@ -1,24 +1,23 @@
-"""How a matrix of weights is held, and the two ways in which a model reads one."""
-
-from __future__ import annotations
+"""Quantises weights to int8 or int4. Matmuls and lookups dequantise them in their own kernel."""
 
 from typing import TypeAlias
 
+from uopc.decode.packed_weights import unpack_fields
 from uopc.dtype import dtypes
-from uopc.ir.uop import upper
 from uopc.tensor import Tensor
+from uopc.tensor.arguments import fixed
 
 # A matrix of (outputs, inputs), in one of three forms:
 # - The matrix itself, in the checkpoint's dtype.
 # - int8: codes of that shape, and a float32 scale for each output.
 # - int4: int8 words of (outputs, groups, 1, 16), and scales of (outputs, groups, 1, 1). The high
-#   halves of a group's words are its first 16 codes. Zeros fill the last group, so a third, empty
+#   nibbles of a group's words are its first 16 codes. Zeros fill the last group, so a third, empty
 #   tensor of (0, inputs) records the width.
 Weight: TypeAlias = tuple[Tensor, ...]
 
 KINDS = ("int8", "int4")
 _GROUP = 32
-# The codes that are tried for a group's extreme value. Clipping it would cost more than it gains.
+# Candidate codes for a group's largest magnitude. Clipping it would cost more than it gains.
 _EXTREME_CODES = (-7.0, -7.25, -7.5, -7.75, -8.0)
 
 
@@ -39,39 +38,41 @@ def _to_int8(matrix: Tensor) -> Weight:
 
 
 def _to_int4(matrix: Tensor) -> Weight:
-    outputs, inputs = map(upper, matrix.shape)
+    outputs, inputs = fixed("quantize", matrix.shape)
     groups = matrix.pad((0, -inputs % _GROUP)).reshape(outputs, -1, _GROUP).float()
     least, most = groups.min(2, keepdim=True), groups.max(2, keepdim=True)
     extreme = (most > -least).where(most, least).realize()
-    tried = (extreme / Tensor(_EXTREME_CODES)).cast(dtypes.bfloat16).realize()
-    values, steps = groups.unsqueeze(2), tried.float().unsqueeze(3)
+    candidates = (extreme / Tensor(_EXTREME_CODES)).cast(dtypes.bfloat16).realize()
+    values, steps = groups.unsqueeze(2), candidates.float().unsqueeze(3)
     errors = (_codes(values, steps, 7) * steps - values).square().sum(3).realize()
-    scales = tried.gather(2, errors.argmin(2, keepdim=True)).realize()
+    scales = candidates.gather(2, errors.argmin(2, keepdim=True)).realize()
     (first, second), step = groups.chunk(2, dim=2), scales.float()
     low = _codes(second, step, 7).int() & 15
-    # Reading does not mask the low half off the high one, so that is rounded to allow for it.
+    # Unpacking leaves the low nibble as a fraction of the high one, so subtract that first.
     high = _codes(first - low.float() / 16 * step, step, 7).int()
     words = (high << 4 | low).cast(dtypes.int8)
+    # Unpacking gives the codes times 2 ** 28, which the scales undo.
     return words.unsqueeze(2), scales.unsqueeze(3) / (1 << 28), Tensor.empty(0, inputs)
 
 
 def _from_int4(words: Tensor, scales: Tensor, width: Tensor) -> Tensor:
-    shifts = 24 + 4 * Tensor.arange(2, dtype=dtypes.int32).unsqueeze(1)
-    codes = words.int() << shifts  # The scales undo this.
+    codes = unpack_fields(words.squeeze(-2), left_aligned=True)
     return (codes.float() * scales.float()).flatten(-3)[..., : width.shape[1]]
 
 
 def project(x: Tensor, weight: Weight) -> Tensor:
-    """(..., inputs) to (..., outputs), in the dtype of `x`."""
+    """Multiplies (..., inputs) by the weight's transpose, in the dtype of `x`."""
     if len(weight) == 3:
         return x @ _from_int4(*weight).cast(x.dtype).T
-    product = x @ weight[0].cast(x.dtype).T
-    return product * weight[1].cast(x.dtype) if weight[1:] else product
+    matrix, *scales = weight
+    y = x @ matrix.cast(x.dtype).T
+    return y * scales[0].cast(x.dtype) if scales else y
 
 
 def rows(weight: Weight, ids: Tensor) -> Tensor:
-    """The rows of those numbers, in float32."""
-    picked = weight[0][ids]
+    """An embedding lookup, in float32."""
     if len(weight) == 3:
-        return _from_int4(picked, weight[1][ids], weight[2])
-    return picked.float() * weight[1][ids].unsqueeze(-1) if weight[1:] else picked.float()
+        words, scales, width = weight
+        return _from_int4(words[ids], scales[ids], width)
+    picked, *row_scales = (part[ids] for part in weight)
+    return picked.float() * row_scales[0].unsqueeze(-1) if row_scales else picked.float()

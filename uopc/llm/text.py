@@ -1,141 +1,118 @@
-"""Text to tokens and back: `tokenizer.json`, and chat templates in Jinja's sandbox."""
+"""Turns tokens into text as they come, and ends that text at stop strings.
 
-from __future__ import annotations
+Decoding each token alone would be wrong: a character may span several tokens, and a token's text
+depends on whether anything comes before it.
+"""
 
-import datetime
-import functools
-import json
+import codecs
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from uopc.llm.checkpoint import Source, from_extra
-
-FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
-# These tags mark the assistant's words for training, and print nothing.
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_REPLACEMENT = "\ufffd"  # A decoder's output for invalid or incomplete bytes.
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # As the error handler "surrogateescape" writes one.
+_CONTEXT = 4  # The prompt's last tokens to look at. A UTF-8 character has at most 4 bytes.
+_SURROGATES = range(0xD800, 0xE000)  # No decoded text has these, so they can stand for tokens.
 
 
-class Tokenizer:
-    """A model's `tokenizer`."""
+class Detokenizer:
+    """Returns the text that each token adds, in whole characters, by decoding a sliding window.
 
-    def __init__(self, source: Source) -> None:
-        self._source, tokenizers = source, from_extra("tokenizers")
-        path = source.require("tokenizer.json")
-        try:
-            self._core = _ready(tokenizers.Tokenizer.from_file(str(path)))
-        except Exception as error:  # The package has no error class of its own.
-            raise ValueError(f"cannot read {path}: {error}") from None
+    `name_of` gives a token's name in the vocabulary, or None if the token has no text.
+    """
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The special tokens are those that the model expects around a text, if any."""
-        if not isinstance(text, str):
-            raise TypeError(f"encode: expected a string, got {type(text).__name__}")
-        text.encode()  # A lone surrogate gets Python's error, which says where it is.
-        return list(self._core.encode(text, add_special_tokens=add_special_tokens).ids)
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], name_of: Callable[[int], str | None],
+        after: Sequence[int],
+    ) -> None:  # fmt: skip
+        self._decode, self._name_of = decode, name_of
+        self._window: list[int] = []  # From the last token that ended a character, inclusive.
+        self._emitted = ""  # The part of the window's text that has been returned.
+        self._bytes = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        self._prompt_bytes = 0  # How many of the bytes buffered in `_bytes` are the prompt's.
+        for token in [token for token in map(int, after) if name_of(token) is not None][-_CONTEXT:]:
+            self._add(token)
+        self._emitted, self._prompt_bytes = decode(self._window), len(self._bytes.getstate()[0])
 
-    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        """Bytes that form no whole character become U+FFFD."""
-        return str(self._core.decode([*map(int, ids)], skip_special_tokens))
-
-    def pieces(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text of `ids` as they come, in whole characters and without special tokens.
-
-        Some vocabularies drop the first space of a text, so `after` says what came before.
-        """
-        seen, told = list(after[-8:]), len(after[-8:])
-        for token in ids:
-            seen.append(token)
-            old, new = self.decode(seen[:told], True), self.decode(seen, True)
-            if len(new) > len(old) and not new.endswith("\ufffd"):
-                yield new[len(old) :]
-                seen, told = seen[told:], len(seen) - told
-        if rest := self.decode(seen, True)[len(self.decode(seen[:told], True)) :]:
+    def pieces(self, ids: Iterable[int], marks: Mapping[int, str]) -> Iterator[str]:
+        """`marks` gives the text to show for some special tokens, as in `StopStrings`."""
+        for token in map(int, ids):
+            if piece := self._add(token) + marks.get(token, ""):
+                yield piece
+        # What was held back as the start of a character that never ended.
+        if rest := self._byte_text(b"", is_final=True) + self._window_text(is_final=True):
             yield rest
 
-    @functools.cached_property
-    def _options(self) -> dict[str, Any]:
-        options = self._source.json("tokenizer_config.json")
-        if "added_tokens_decoder" in options:  # Only older ones need the other file.
-            return options
-        return options | self._source.json("special_tokens_map.json")
+    def _add(self, token: int) -> str:
+        if (name := self._name_of(token)) is None:
+            return ""
+        if (byte := self._byte_of(token, name)) is not None:
+            text = self._window_text(is_final=True) + self._byte_text(bytes([byte]))
+            self._restart_at(token)
+            return text
+        self._window.append(token)
+        return self._byte_text(b"", is_final=True) + self._window_text()
 
-    @functools.cached_property
-    def chat_template(self) -> str | None:
-        """The model's own, if it has one. It can be assigned."""
-        if (path := self._source.find("chat_template.jinja")) is not None:
-            return path.read_text("utf-8-sig")
-        template = self._options.get("chat_template")
-        if isinstance(template, list):
-            named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-            template = named.get("default")
-        return template if isinstance(template, str) and template else None
+    def _byte_of(self, token: int, name: str) -> int | None:
+        """The byte that a token of a vocabulary with byte fallback spells.
 
-    def render_chat(
-        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True,
-        **variables: Any,
-    ) -> str:  # fmt: skip
-        """Each message has a "role" and a "content". The template also sees `variables`."""
-        if self.chat_template is None:
-            raise ValueError(f"{self._source.name} has no chat template")
-        if not isinstance(messages, list | tuple) or not all(
-            isinstance(message, Mapping) and "role" in message for message in messages
-        ):
-            raise TypeError('expected a list of messages like {"role": "user", "content": "Hi"}')
-        given: dict[str, Any] = {"tools": None, "documents": None}
-        for name, token in self._options.items():
-            text = token.get("content") if isinstance(token, dict) else token
-            if name.endswith("_token") and isinstance(text, str):
-                given[name] = text
-        given |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        sandbox = _sandbox()
-        source = _GENERATION_TAG.sub(_as_condition, self.chat_template)
-        try:
-            return str(sandbox.from_string(source).render(given | variables))
-        except Exception as error:  # A template can make Python raise anything.
-            raise ValueError(f"the chat template of {self._source.name}: {error}") from None
+        Such a vocabulary's own decoder discards a whole run of bytes if any is invalid, so they
+        are decoded here. A space that opens the text is left to that decoder, which may strip it.
+        """
+        if not (match := _BYTE_TOKEN.fullmatch(name)) or self._decode([token]) == name:
+            return None
+        return int(match[1], 16) if self._window or match[1] != "20" else None
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True,
-        **variables: Any,
-    ) -> list[int]:  # fmt: skip
-        """The tokens of `render_chat`. The template writes the special ones."""
-        return self.encode(self.render_chat(messages, add_generation_prompt, **variables), False)
+    def _byte_text(self, data: bytes, is_final: bool = False) -> str:
+        text = self._bytes.decode(data, is_final)
+        if text and self._prompt_bytes:
+            is_broken = _STRAY_BYTE.match(text) is not None
+            text, self._prompt_bytes = text[self._prompt_bytes * is_broken :], 0
+        return _STRAY_BYTE.sub(_REPLACEMENT, text)
+
+    def _window_text(self, is_final: bool = False) -> str:
+        text = self._decode(self._window)
+        whole = text if is_final else text.rstrip(_REPLACEMENT)
+        # A character that the prompt left unfinished differs from `_emitted`, and so counts as new.
+        differs = (n for n, (a, b) in enumerate(zip(self._emitted, text, strict=False)) if a != b)
+        new = whole[next(differs, len(self._emitted)) :]
+        if whole == text and self._window:
+            self._restart_at(self._window[-1])
+        elif new:
+            self._emitted = whole
+        return new
+
+    def _restart_at(self, token: int) -> None:
+        self._window, self._emitted = [token], self._decode([token])
 
 
-def _ready(core: Any) -> Any:
-    """With no truncation or padding. From tokenizers 1.0 on, it is compiled before use."""
-    if hasattr(core, "compile"):
-        core.truncation = core.padding = None
-        return core.compile()
-    core.no_truncation()
-    core.no_padding()
-    return core
+class StopStrings:
+    """Special tokens show no text, but a stop string may name one, or the start of one.
 
+    Each such token gets a mark, a character that stands for it while stop strings are sought.
+    """
 
-def _as_condition(tag: re.Match[str]) -> str:
-    return f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}"
+    def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str]) -> None:
+        named = {
+            token: text
+            for token, text in special_tokens.items()
+            if any(text in stop or text.startswith(stop) for stop in stops)
+        }
+        longest_first = sorted(named, key=lambda token: -len(named[token]))
+        self.marks = dict(zip(longest_first, map(chr, _SURROGATES), strict=False))
+        self._stops = set(stops)
+        for stop in stops:
+            marked = stop
+            for token, mark in self.marks.items():
+                marked = marked.replace(named[token], mark)
+                if named[token].startswith(stop):
+                    self._stops.add(mark)
+            self._stops.add(marked)
 
-
-@functools.cache
-def _sandbox() -> Any:
-    """It has no loader, so a template can name no file."""
-
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    sandbox = from_extra("jinja2.sandbox").ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals["raise_exception"] = refuse
-    sandbox.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
-    return sandbox
+    def cut(self, pieces: Iterable[str]) -> Iterator[str]:
+        """The text before the first stop string, from pieces with marks in them."""
+        unmarked = dict.fromkeys(map(ord, self.marks.values()))
+        return filter(None, (x.translate(unmarked) for x in until(pieces, [*self._stops])))
 
 
 def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
@@ -143,12 +120,12 @@ def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
     held = ""
     for piece in pieces:
         held += piece
-        if places := [held.index(stop) for stop in stops if stop in held]:
-            held = held[: min(places)]
+        if indices := [held.index(stop) for stop in stops if stop in held]:
+            held = held[: min(indices)]
             break
         starts = (n for n in range(len(held)) if any(s.startswith(held[n:]) for s in stops))
-        if sure := next(starts, len(held)):
-            yield held[:sure]
-            held = held[sure:]
+        if safe := next(starts, len(held)):
+            yield held[:safe]
+            held = held[safe:]
     if held:
         yield held

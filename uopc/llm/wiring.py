@@ -1,6 +1,4 @@
-"""The nodes of a decoder, what makes their edges valid, and the edges of their gradients."""
-
-from __future__ import annotations
+"""The nodes and edges of a DecoderIR: validation, and conversion to and from backward nodes."""
 
 import difflib
 from collections import defaultdict
@@ -10,18 +8,20 @@ from typing import NamedTuple, TypeAlias
 from uopc.errors import GraphError
 
 BACKWARD = "_BWD"
-# The numbers of inputs and of outputs.
-OPS = {
-    "RMSNORM": (1, 1),
-    "LAYERNORM": (1, 1),
-    "LINEAR_QKV": (1, 1),
-    "ATTENTION": (1, 1),
-    "ADD": (2, 1),
-    "LINEAR": (1, 1),
-    "SPLIT": (1, 2),
-    "SWIGLU": (2, 1),
-    "GELU": (1, 1),
-}
+
+
+class Arity(NamedTuple):
+    inputs: int
+    outputs: int
+
+
+_UNARY = ("RMSNORM", "LAYERNORM", "LINEAR_QKV", "ATTENTION", "LINEAR", "GELU")
+OPS = dict.fromkeys(_UNARY, Arity(1, 1))
+OPS |= {"ADD": Arity(2, 1), "SWIGLU": Arity(2, 1), "SPLIT": Arity(1, 2)}
+
+
+def forward_arity(op: str) -> Arity:
+    return OPS[op.removesuffix(BACKWARD)]
 
 
 class Port(NamedTuple):
@@ -39,9 +39,10 @@ Edge: TypeAlias = Port | None  # None is "IN", what comes into the layer.
 
 
 class IRNode(NamedTuple):
-    """A backward node has an output for each of `forward`, the inputs of its forward node.
+    """One op in a layer. Only backward nodes use `forward` and `of`.
 
-    Each of its own inputs is a gradient of the forward output that `of` numbers. They add up.
+    `forward` is the forward node's inputs, and output i is the gradient of `forward[i]`. Input i
+    is a gradient of the forward node's output `of[i]`. Gradients of the same output add up.
     """
 
     layer: int
@@ -57,8 +58,8 @@ class IRNode(NamedTuple):
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        inputs, outputs = OPS[self.op.removesuffix(BACKWARD)]
-        count = inputs if self.is_backward else outputs
+        arity = forward_arity(self.op)
+        count = arity.inputs if self.is_backward else arity.outputs
         return tuple(Port(self.layer, self.node, output) for output in range(count))
 
     @property
@@ -89,7 +90,7 @@ def check(nodes: Sequence[IRNode], num_layers: int) -> None:
     everything = {port for node in nodes for port in node.outputs}
     earlier: set[Port] = set()
     for node in nodes:
-        takes, gives = OPS[node.op.removesuffix(BACKWARD)]
+        takes, gives = forward_arity(node.op)
         if node.is_backward != nodes[0].is_backward:
             raise GraphError(f"{node.label}: forward and backward ops cannot be mixed")
         if not 0 <= node.layer < num_layers:

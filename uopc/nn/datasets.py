@@ -1,21 +1,19 @@
 """Small standard data sets."""
 
-from __future__ import annotations
-
 import gzip
 import importlib.util
 import io
 import math
-import os
 import zlib
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from uopc.files import replacing
+from uopc.nn.files import FileName
 from uopc.settings import cache_folder
 from uopc.tensor import Tensor
+from uopc.util.files import replacing
 
 __all__ = ["mnist", "mnist_sample"]
 
@@ -25,15 +23,14 @@ _SOURCES = {
     "mnist": "https://storage.googleapis.com/cvdf-datasets/mnist/",
     "fashion-mnist": "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion/",
 }
-_FILES = [
-    f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
-]
-_UNSIGNED_BYTES, _GZIP = b"\0\0\x08", b"\x1f\x8b"
-_LARGEST_BYTES = 1 << 31
+_KINDS = ("images-idx3", "labels-idx1")
+_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in _KINDS]
+_IDX_MAGIC, _GZIP = b"\0\0\x08", b"\x1f\x8b"
+_MAX_BYTES = 1 << 31
 
 
 def mnist(
-    device: str | None = None, fashion: bool = False, folder: str | os.PathLike[str] | None = None
+    device: str | None = None, fashion: bool = False, folder: FileName | None = None
 ) -> Split:
     """Training images and labels, then test images and labels, all uint8.
 
@@ -85,12 +82,12 @@ def _read_idx(folder: Path, name: str) -> np.ndarray[Any, Any]:
 
 
 def _parse_idx(file: io.BufferedIOBase) -> np.ndarray[Any, Any]:
-    """Unpacks no more than the header announces."""
-    if len(header := file.read(4)) < 4 or not header.startswith(_UNSIGNED_BYTES):
+    """Reads no more than the header declares, so that a damaged file cannot exhaust memory."""
+    if len(header := file.read(4)) < 4 or not header.startswith(_IDX_MAGIC):
         raise ValueError("it is not an IDX file of bytes")
     shape = [int.from_bytes(file.read(4), "big") for _ in range(header[3])]
-    if (size := math.prod(shape)) > _LARGEST_BYTES:
-        raise ValueError(f"its shape {shape[:4]} needs more than {_LARGEST_BYTES >> 30} GiB")
+    if (size := math.prod(shape)) > _MAX_BYTES:
+        raise ValueError(f"its shape {shape[:4]} needs more than {_MAX_BYTES >> 30} GiB")
     if len(data := file.read(size + 1)) != size:
         raise ValueError(f"its length does not fit the shape {shape}")
     return np.frombuffer(data, np.uint8).reshape(shape)
@@ -109,5 +106,5 @@ def _download(url: str, path: Path) -> None:
     except (OSError, EOFError, ValueError, zlib.error, http.client.HTTPException) as error:
         raise OSError(f"mnist: cannot download {url} ({error}): put it in {path.parent}") from None
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
-        draft.write_bytes(data)
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)

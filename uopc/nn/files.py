@@ -1,24 +1,23 @@
 """Writes and reads safetensors files."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from uopc.dtype import DType, dtypes
 from uopc.errors import DTypeError
-from uopc.files import replacing
 from uopc.tensor import Tensor
+from uopc.util.files import replacing
 
+FileName: TypeAlias = str | os.PathLike[str]
 _VERSION_KEY, _VERSION = "uopc_format", "1"
-_BLOCK = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _FILE_TYPES = {
     "BOOL": dtypes.bool,
     "BF16": dtypes.bfloat16,
@@ -29,11 +28,9 @@ _FILE_TYPES = {
 
 
 def safe_save(
-    tensors: Mapping[str, Tensor],
-    fn: str | os.PathLike[str],
-    metadata: Mapping[str, Any] | None = None,
+    tensors: Mapping[str, Tensor], fn: FileName, metadata: Mapping[str, Any] | None = None
 ) -> None:
-    """Writes a safetensors file, which replaces any old one only once it is whole.
+    """Writes a safetensors file, which replaces any old one only once it is complete.
 
     Tied tensors are written under each of their names. Values in `metadata` become strings.
     """
@@ -51,30 +48,30 @@ def safe_save(
             data_ptr=array.ctypes.data,
             data_len=array.nbytes,
         )
-    notes = {str(key): str(value) for key, value in (metadata or {}).items()}
+    strings = {str(key): str(value) for key, value in (metadata or {}).items()}
     path = Path(fn).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"safe_save: cannot write {fn}: {path.parent} is not a folder")
     try:
-        with replacing(fn) as draft:
-            safetensors.serialize_file(specs, draft, notes | {_VERSION_KEY: _VERSION})
+        with replacing(fn) as temporary:
+            safetensors.serialize_file(specs, temporary, strings | {_VERSION_KEY: _VERSION})
     except safetensors.SafetensorError as error:
         raise OSError(f"safe_save: cannot write {fn}: {error}") from None
 
 
-def safe_metadata(fn: str | os.PathLike[str]) -> dict[str, str]:
+def safe_metadata(fn: FileName) -> dict[str, str]:
     """The metadata that was saved in a safetensors file."""
     import safetensors
 
     Path(fn).open("rb").close()  # Python's errors name the file, and the package's do not.
     try:
         with safetensors.safe_open(os.fspath(fn), framework="numpy") as file:
-            notes = dict(file.metadata() or {})
+            strings = dict(file.metadata() or {})
     except safetensors.SafetensorError as error:
         raise ValueError(f"{fn} is not a whole safetensors file: {error}") from None
-    if (version := notes.pop(_VERSION_KEY, _VERSION)) != _VERSION:
+    if (version := strings.pop(_VERSION_KEY, _VERSION)) != _VERSION:
         raise ValueError(f"{fn} has checkpoint format {version}, and this uopc reads {_VERSION}")
-    return notes
+    return strings
 
 
 class StoredTensor(NamedTuple):
@@ -96,12 +93,12 @@ class StoredTensor(NamedTuple):
         digest, size = hashlib.sha256(), math.prod(self.shape) * self.dtype.itemsize
         with self.path.open("rb") as file:
             file.seek(self.start)
-            for start in range(0, size, _BLOCK):
-                digest.update(file.read(min(_BLOCK, size - start)))
+            for start in range(0, size, _CHUNK_BYTES):
+                digest.update(file.read(min(_CHUNK_BYTES, size - start)))
         return digest.digest()
 
 
-def stored_tensors(fn: str | os.PathLike[str]) -> dict[str, StoredTensor]:
+def stored_tensors(fn: FileName) -> dict[str, StoredTensor]:
     """Reads only the header, once the safetensors package has checked it against the file."""
     safe_metadata(fn)
     with (path := Path(fn).absolute()).open("rb") as file:
@@ -110,15 +107,13 @@ def stored_tensors(fn: str | os.PathLike[str]) -> dict[str, StoredTensor]:
     entries.pop("__metadata__", None)
     tensors = {}
     for name, entry in sorted(entries.items()):
-        if (dtype := _FILE_TYPES.get(entry["dtype"])) is None:
-            raise DTypeError(
-                f"safe_load: {name!r} in {fn} has the unsupported type {entry['dtype']}"
-            )
-        first = start + entry["data_offsets"][0]
-        tensors[name] = StoredTensor(path, first, tuple(entry["shape"]), dtype)
+        if (dtype := _FILE_TYPES.get(kind := entry["dtype"])) is None:
+            raise DTypeError(f"safe_load: {name!r} in {fn} has the unsupported type {kind}")
+        offset = start + entry["data_offsets"][0]
+        tensors[name] = StoredTensor(path, offset, tuple(entry["shape"]), dtype)
     return tensors
 
 
-def safe_load(fn: str | os.PathLike[str]) -> dict[str, Tensor]:
+def safe_load(fn: FileName) -> dict[str, Tensor]:
     """The tensors in a safetensors file, each read straight into its own memory."""
     return {name: stored.read() for name, stored in stored_tensors(fn).items()}

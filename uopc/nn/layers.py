@@ -1,26 +1,14 @@
-"""Layers that multiply by weights or look them up."""
-
-from __future__ import annotations
+"""Linear, convolution, embedding and recurrent layers."""
 
 import math
 from collections.abc import Sequence
 
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.tensor import Tensor
-from uopc.tensor.sweep import Padding, Sizes, per_axis
-
-__all__ = [
-    "Conv1d",
-    "Conv2d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "Embedding",
-    "LSTMCell",
-    "Linear",
-]
+from uopc.tensor.ops.windows import Padding, Sizes, per_axis
 
 
-def _initial(*shape: int, fan_in: int) -> Tensor:
+def _uniform_init(*shape: int, fan_in: int) -> Tensor:
     bound = 1 / math.sqrt(max(fan_in, 1))
     return Tensor.uniform(*shape, low=-bound, high=bound)
 
@@ -29,8 +17,8 @@ class Linear:
     """`x @ weight.T + bias` over the last axis."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
-        self.weight = _initial(out_features, in_features, fan_in=in_features)
-        self.bias = _initial(out_features, fan_in=in_features) if bias else None
+        self.weight = _uniform_init(out_features, in_features, fan_in=in_features)
+        self.bias = _uniform_init(out_features, fan_in=in_features) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.linear(self.weight.transpose(), self.bias)
@@ -42,15 +30,15 @@ class _Convolution:
     def _set_up(
         self, first: int, second: int, kernel_size: Sizes, groups: int, bias_size: int | None
     ) -> None:
-        """Makes a weight of shape (first, second / groups, taps...)."""
+        """Makes a weight of shape (first, second / groups, *kernel_size)."""
         name = type(self).__name__
         if groups < 1 or first % groups or second % groups:
             raise ShapeError(f"{name}: groups={groups} must divide {first} and {second} channels")
         count = len(kernel_size) if isinstance(kernel_size, Sequence) else self._axes
         self.kernel_size, self.groups = per_axis(name, "kernel_size", kernel_size, count), groups
         fan_in = second // groups * math.prod(self.kernel_size)
-        self.weight = _initial(first, second // groups, *self.kernel_size, fan_in=fan_in)
-        self.bias = None if bias_size is None else _initial(bias_size, fan_in=fan_in)
+        self.weight = _uniform_init(first, second // groups, *self.kernel_size, fan_in=fan_in)
+        self.bias = None if bias_size is None else _uniform_init(bias_size, fan_in=fan_in)
 
 
 class Conv2d(_Convolution):
@@ -82,14 +70,13 @@ class Conv2d(_Convolution):
             raise ArgumentError(f"{name}: padding is sizes, 'same' or 'valid', got {padding!r}")
         if max(per_axis(name, "stride", self.stride, count)) > 1:
             raise ArgumentError(f"{name}: padding='same' needs a stride of 1, got {self.stride}")
-        gaps = per_axis(name, "dilation", self.dilation, count)
-        totals = [gap * (taps - 1) for gap, taps in zip(gaps, self.kernel_size, strict=True)]
-        return tuple([side for total in totals[::-1] for side in (total // 2, total - total // 2)])
+        dilations = per_axis(name, "dilation", self.dilation, count)
+        pads = [gap * (size - 1) for gap, size in zip(dilations, self.kernel_size, strict=True)]
+        return tuple([side for pad in pads[::-1] for side in (pad // 2, pad - pad // 2)])
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x.conv2d(
-            self.weight, self.bias, self.groups, self.stride, self.dilation, self.padding
-        )
+        geometry = (self.stride, self.dilation, self.padding)
+        return x.conv2d(self.weight, self.bias, self.groups, *geometry)
 
 
 class Conv1d(Conv2d):
@@ -146,21 +133,19 @@ class LSTMCell:
     """One step of a long short-term memory, with gates in the order input, forget, cell, output."""
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
-        self.weight_ih = _initial(4 * hidden_size, input_size, fan_in=hidden_size)
-        self.weight_hh = _initial(4 * hidden_size, hidden_size, fan_in=hidden_size)
+        self.weight_ih = _uniform_init(4 * hidden_size, input_size, fan_in=hidden_size)
+        self.weight_hh = _uniform_init(4 * hidden_size, hidden_size, fan_in=hidden_size)
         self.bias_ih = Tensor.zeros(4 * hidden_size) if bias else None
         self.bias_hh = Tensor.zeros(4 * hidden_size) if bias else None
 
     def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """The next hidden state and cell, from the last ones or from zeros."""
         if hc is None:
-            zeros = Tensor.zeros(
-                *x.shape[:-1], self.weight_hh.shape[1], dtype=x.dtype, device=x.device
-            )
-            hc = zeros, zeros
+            shape = (*x.shape[:-1], self.weight_hh.shape[1])
+            hc = (zeros := Tensor.zeros(*shape, dtype=x.dtype, device=x.device)), zeros
         hidden, cell = hc
         gates = x.linear(self.weight_ih.T, self.bias_ih)
         gates = gates + hidden.linear(self.weight_hh.T, self.bias_hh)
-        admit, keep, candidate, emit = gates.chunk(4, -1)
-        cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-        return emit.sigmoid() * cell.tanh(), cell
+        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+        cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+        return output_gate.sigmoid() * cell.tanh(), cell

@@ -1,7 +1,5 @@
 """Normalisation layers. Each works in float32 or wider."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
@@ -9,45 +7,37 @@ from uopc.dtype import dtypes, promote
 from uopc.errors import ShapeError
 from uopc.settings import current
 from uopc.tensor import Tensor, custom_gradient, no_grad
-
-__all__ = [
-    "BatchNorm",
-    "BatchNorm2d",
-    "BatchNorm3d",
-    "GroupNorm",
-    "InstanceNorm",
-    "LayerNorm",
-    "LayerNorm2d",
-    "RMSNorm",
-]
+from uopc.tensor.ops.windows import Sizes
+from uopc.tensor.sizes import at_most, with_value
 
 
-def _affine(shape: int | Sequence[int], wanted: bool) -> tuple[Tensor | None, Tensor | None]:
+def _new_affine(shape: Sizes, wanted: bool) -> tuple[Tensor | None, Tensor | None]:
     return (Tensor.ones(shape), Tensor.zeros(shape)) if wanted else (None, None)
 
 
-def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 
 
-def _by_channel(values: Tensor, x: Tensor) -> Tensor:
+def by_channel(values: Tensor, x: Tensor) -> Tensor:
+    """A value for each channel, shaped to broadcast against `x`."""
     return values.reshape(-1, *[1] * (x.ndim - 2))
 
 
-def _scaled_by_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return _scaled(x, *[None if part is None else _by_channel(part, x) for part in (weight, bias)])
+def _affine_by_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    return _affine(x, *[None if part is None else by_channel(part, x) for part in (weight, bias)])
 
 
-def _check_channels(layer: object, x: Tensor, channels: int, least: int = 2) -> None:
-    if x.ndim < least or x.shape[1] != channels:
+def _check_channels(layer: object, x: Tensor, channels: int, min_ndim: int = 2) -> None:
+    if x.ndim < min_ndim or x.shape[1] != channels:
         raise ShapeError(
-            f"{type(layer).__name__}: expected {least} or more axes and the shape "
+            f"{type(layer).__name__}: expected {min_ndim} or more axes and the shape "
             f"(batch, {channels}, ...), got {x.shape}"
         )
 
 
-def _all_but_channels(x: Tensor) -> tuple[int, ...]:
+def all_but_channels(x: Tensor) -> tuple[int, ...]:
     return (0, *range(2, x.ndim))
 
 
@@ -57,23 +47,21 @@ def _values_per_channel(x: Tensor) -> int | Tensor:
 
 
 def _batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
-    mean = x.mean(_all_but_channels(x))
-    centred = x - _by_channel(mean, x)
-    return mean, (centred * centred).mean(_all_but_channels(x))
+    mean = x.mean(all_but_channels(x))
+    centred = x - by_channel(mean, x)
+    return mean, (centred * centred).mean(all_but_channels(x))
 
 
 def _batch_norm_gradient(
     grad: Tensor, _: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Two sums over the batch serve all three gradients."""
-    axes, count = _all_but_channels(x), _values_per_channel(x)
+    axes, count = all_but_channels(x), _values_per_channel(x)
     mean, variance = _batch_statistics(x)
-    centred, scale = x - _by_channel(mean, x), (variance + eps).rsqrt()
-    by_bias, by_weight = grad.sum(axes), (grad * centred).sum(axes) * scale
-    explained = _by_channel(by_bias / count, x) + centred * _by_channel(
-        by_weight * scale / count, x
-    )
-    return (grad - explained) * _by_channel(weight * scale, x), by_weight, by_bias
+    centred, scale = x - by_channel(mean, x), (variance + eps).rsqrt()
+    d_bias, d_weight = grad.sum(axes), (grad * centred).sum(axes) * scale
+    via_stats = by_channel(d_bias / count, x) + centred * by_channel(d_weight * scale / count, x)
+    return (grad - via_stats) * by_channel(weight * scale, x), d_weight, d_bias
 
 
 @custom_gradient(_batch_norm_gradient)
@@ -95,7 +83,7 @@ class BatchNorm:
     ) -> None:
         self.num_features, self.eps, self.momentum = sz, eps, momentum
         self.track_running_stats = track_running_stats
-        self.weight, self.bias = _affine(sz, affine)
+        self.weight, self.bias = _new_affine(sz, affine)
         self.num_batches_tracked = Tensor.zeros((), dtype=dtypes.int64).is_param_(False)
         if track_running_stats:
             self.running_mean = Tensor.zeros(sz, requires_grad=False).is_param_(False)
@@ -122,13 +110,16 @@ class BatchNorm:
 
     def _normalise_by_batch(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         count = _values_per_channel(x)
-        if self.track_running_stats and isinstance(count, int) and count < 2:
-            raise ShapeError(f"BatchNorm: training needs 2 or more values a channel, got {x.shape}")
+        if self.track_running_stats and not at_most(2, math.prod(x.shape[:1] + x.shape[2:])):
+            raise ShapeError(
+                f"BatchNorm: training needs 2 or more values a channel, got {with_value(x.shape)}"
+            )
         with no_grad():
             self._track(*_batch_statistics(x), count)
         return _batch_norm(x, weight, bias, self.eps)
 
     def _track(self, mean: Tensor, variance: Tensor, count: int | Tensor) -> None:
+        """Updates the running statistics, from those of `count` values in each channel."""
         if not self.track_running_stats:
             return
         with no_grad():
@@ -153,13 +144,13 @@ class GroupNorm:
                 f"GroupNorm: {num_groups} groups do not divide {num_channels} channels"
             )
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
-        self.weight, self.bias = _affine(num_channels, affine)
+        self.weight, self.bias = _new_affine(num_channels, affine)
 
     def __call__(self, x: Tensor) -> Tensor:
         _check_channels(self, x, self.num_channels)
         groups = x.unflatten(1, (self.num_groups, self.num_channels // self.num_groups))
-        normal = groups.layernorm(tuple(range(2, groups.ndim)), self.eps).reshape(x.shape)
-        return _scaled_by_channel(normal, self.weight, self.bias)
+        normalised = groups.layernorm(tuple(range(2, groups.ndim)), self.eps).reshape(x.shape)
+        return _affine_by_channel(normalised, self.weight, self.bias)
 
 
 class InstanceNorm:
@@ -167,32 +158,29 @@ class InstanceNorm:
 
     def __init__(self, num_features: int, eps: float = 1e-5, affine: bool = True) -> None:
         self.num_features, self.eps = num_features, eps
-        self.weight, self.bias = _affine(num_features, affine)
+        self.weight, self.bias = _new_affine(num_features, affine)
 
     def __call__(self, x: Tensor) -> Tensor:
-        _check_channels(self, x, self.num_features, least=3)
-        normal = x.layernorm(tuple(range(2, x.ndim)), self.eps)
-        return _scaled_by_channel(normal, self.weight, self.bias)
+        _check_channels(self, x, self.num_features, min_ndim=3)
+        normalised = x.layernorm(tuple(range(2, x.ndim)), self.eps)
+        return _affine_by_channel(normalised, self.weight, self.bias)
 
 
 class LayerNorm:
     """Normalises over the last axes, which have `normalized_shape`."""
 
     def __init__(
-        self,
-        normalized_shape: int | Sequence[int],
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
+        self, normalized_shape: Sizes, eps: float = 1e-5, elementwise_affine: bool = True
     ) -> None:
         shape = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
         self.normalized_shape, self.eps = tuple(shape), eps
         self.axis = tuple(range(-1, -len(shape) - 1, -1))
-        self.weight, self.bias = _affine(self.normalized_shape, elementwise_affine)
+        self.weight, self.bias = _new_affine(self.normalized_shape, elementwise_affine)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape[-len(self.axis) :] != self.normalized_shape:
             raise ShapeError(f"LayerNorm: {x.shape} does not end in {self.normalized_shape}")
-        return _scaled(x.layernorm(self.axis, self.eps), self.weight, self.bias)
+        return _affine(x.layernorm(self.axis, self.eps), self.weight, self.bias)
 
 
 class LayerNorm2d(LayerNorm):
@@ -213,5 +201,5 @@ class RMSNorm:
         if x.shape[-1:] != (self.dim,):
             raise ShapeError(f"RMSNorm: {x.shape} does not end in {self.dim}")
         wide = x.cast(promote(x.dtype, dtypes.float32))
-        normal = wide * ((wide * wide).mean(-1, keepdim=True) + self.eps).rsqrt()
-        return _scaled(normal.cast(x.dtype) if x.dtype.is_float else normal, self.weight, None)
+        result = wide * ((wide * wide).mean(-1, keepdim=True) + self.eps).rsqrt()
+        return _affine(result.cast(x.dtype) if x.dtype.is_float else result, self.weight, None)

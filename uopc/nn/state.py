@@ -1,14 +1,13 @@
 """Finding the tensors in a model, and loading values into them."""
 
-from __future__ import annotations
-
 import inspect
 import types
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from uopc.errors import ShapeError
 from uopc.nn.files import safe_load, safe_metadata, safe_save
+from uopc.nn.optim.optimizers import unique
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.jit import jit
 
@@ -23,7 +22,7 @@ __all__ = [
 ]
 
 _NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType)
-_MACHINERY = ("uopc.ir.", "uopc.tensor.")  # Such as the plans that a jitted method leaves behind.
+_INTERNAL = ("uopc.ir.", "uopc.tensor.")  # Not searched: a jitted method's traces, for example.
 
 
 class MissingKeyError(KeyError, RuntimeError):
@@ -36,7 +35,7 @@ class MissingKeyError(KeyError, RuntimeError):
 def _members(obj: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(obj, jit):
         obj = inspect.unwrap(obj)
-    if hasattr(type(obj), "_state_members"):
+    if hasattr(type(obj), "_state_members"):  # As an optimiser has, to choose its own names.
         yield from obj._state_members()
     elif isinstance(obj, Mapping):
         yield from obj.items()
@@ -44,7 +43,7 @@ def _members(obj: Any) -> Iterator[tuple[Any, Any]]:
         yield from obj._asdict().items()
     elif isinstance(obj, list | tuple):
         yield from enumerate(obj)
-    elif not isinstance(obj, _NOT_STATE) and not type(obj).__module__.startswith(_MACHINERY):
+    elif not isinstance(obj, _NOT_STATE) and not type(obj).__module__.startswith(_INTERNAL):
         if isinstance(attributes := getattr(obj, "__dict__", None), dict):
             yield from attributes.items()
         for owner in type(obj).__mro__:
@@ -55,20 +54,26 @@ def _members(obj: Any) -> Iterator[tuple[Any, Any]]:
 
 def get_state_dict(obj: Any, prefix: str = "", tensor_type: type = Tensor) -> dict[str, Tensor]:
     """Every tensor in an object's attributes, lists and dicts, by a name like `layers.0.bias`."""
-    return dict(_named(obj, prefix, tensor_type, frozenset()))
+    return dict(_walk(obj, prefix, tensor_type, frozenset()))
 
 
-def _named(obj: Any, path: str, kind: type, enclosing: frozenset[int]) -> Iterator[tuple[str, Any]]:
+def _walk(
+    obj: Any, path: str, kind: type, enclosing: frozenset[int], saved: Container[str] | None = None
+) -> Iterator[tuple[str, Any]]:
+    """`enclosing` has the ids on the path, to stop cycles. `saved` has the names being loaded."""
     if isinstance(obj, kind):
         yield path.strip("."), obj
     elif id(obj) not in enclosing:
-        for name, member in _members(obj):
-            yield from _named(member, f"{path}{name}.", kind, enclosing | {id(obj)})
+        members: Iterable[tuple[Any, Any]] = _members(obj)
+        if saved is not None and hasattr(type(obj), "_members_to_load"):
+            members = obj._members_to_load(lambda name: path + name in saved)
+        for name, member in members:
+            yield from _walk(member, f"{path}{name}.", kind, enclosing | {id(obj)}, saved)
 
 
 def get_parameters(obj: Any) -> list[Tensor]:
     """The tensors of `get_state_dict`, each once. Optimisers skip those that are not trained."""
-    return list({id(tensor): tensor for tensor in get_state_dict(obj).values()}.values())
+    return unique(get_state_dict(obj).values())
 
 
 def random_state() -> dict[str, Tensor]:
@@ -90,13 +95,13 @@ def load_state_dict(
     tensor that has several names needs only one. Other keys are ignored, and `consume` removes
     the used ones from `state_dict`. Loading prints nothing, whatever `verbose` is.
     """
-    targets = get_state_dict(model)
+    targets = dict(_walk(model, "", Tensor, frozenset(), state_dict))
     names = [name for name in targets if name in state_dict]
     sources = {id(targets[name]): name for name in names}
     if strict and (missing := [name for name in targets if id(targets[name]) not in sources]):
         unused = [name for name in state_dict if name not in targets]
-        hint = f"; it has {_listed(unused)}, which the model does not" if unused else ""
-        raise MissingKeyError(f"load_state_dict: the state has no {_listed(missing)}{hint}")
+        hint = f"; it has {_abbreviated(unused)}, which the model does not" if unused else ""
+        raise MissingKeyError(f"load_state_dict: the state has no {_abbreviated(missing)}{hint}")
     for name in names:
         if not isinstance(source := state_dict[name], Tensor):
             raise TypeError(f"load_state_dict: {name!r} is a {type(source).__name__}, not a Tensor")
@@ -108,7 +113,7 @@ def load_state_dict(
     with no_grad():
         # All are read before any is written, since the state may be the model's own tensors.
         pairs = [(targets[name], state_dict[name].clone()) for name in sources.values()]
-        loaded = [to.assign(value.reshape(to.shape).cast(to.dtype)) for to, value in pairs]
+        loaded = [x.assign(value.reshape(x.shape).cast(x.dtype)) for x, value in pairs]
     del pairs
     if consume and isinstance(state_dict, MutableMapping):
         for name in names:
@@ -119,6 +124,6 @@ def load_state_dict(
     return loaded
 
 
-def _listed(names: list[str], most: int = 5) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + rest
+def _abbreviated(names: list[str], limit: int = 5) -> str:
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(map(repr, names[:limit])) + rest

@@ -1,15 +1,11 @@
 """The layers of a transformer. They take (batch..., tokens, width)."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from uopc.errors import ShapeError
 from uopc.nn.layers import Linear
 from uopc.nn.norms import LayerNorm
 from uopc.tensor import Tensor
-
-__all__ = ["MultiHeadAttention", "TransformerBlock"]
 
 
 class MultiHeadAttention:
@@ -23,17 +19,17 @@ class MultiHeadAttention:
         bias: bool = True,
         num_kv_heads: int | None = None,
     ) -> None:
-        shared = num_heads if num_kv_heads is None else num_kv_heads
-        if min(num_heads, shared) < 1 or embed_dim % num_heads or num_heads % shared:
+        kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        if min(num_heads, kv_heads) < 1 or embed_dim % num_heads or num_heads % kv_heads:
             raise ShapeError(
-                f"MultiHeadAttention: num_kv_heads={shared} must divide num_heads={num_heads}, "
+                f"MultiHeadAttention: num_kv_heads={kv_heads} must divide num_heads={num_heads}, "
                 f"and that must divide embed_dim={embed_dim}"
             )
-        self.num_heads, self.num_kv_heads, self.dropout = num_heads, shared, dropout
+        self.num_heads, self.num_kv_heads, self.dropout = num_heads, kv_heads, dropout
         self.head_dim = embed_dim // num_heads
         self.q_proj = Linear(embed_dim, embed_dim, bias)
-        self.k_proj = Linear(embed_dim, shared * self.head_dim, bias)
-        self.v_proj = Linear(embed_dim, shared * self.head_dim, bias)
+        self.k_proj = Linear(embed_dim, kv_heads * self.head_dim, bias)
+        self.v_proj = Linear(embed_dim, kv_heads * self.head_dim, bias)
         self.out_proj = Linear(embed_dim, embed_dim, bias)
 
     def __call__(
@@ -50,13 +46,13 @@ class MultiHeadAttention:
         """
         key = query if key is None else key
         value = key if value is None else value
-        q = self._split(self.q_proj(query), self.num_heads)
-        k = self._split(self.k_proj(key), self.num_kv_heads)
-        v = self._split(self.v_proj(value), self.num_kv_heads)
-        mixed = q.scaled_dot_product_attention(k, v, attn_mask, self.dropout, is_causal, True)
-        return self.out_proj(mixed.transpose(-2, -3).flatten(-2))
+        q = self._split_heads(self.q_proj(query), self.num_heads)
+        k = self._split_heads(self.k_proj(key), self.num_kv_heads)
+        v = self._split_heads(self.v_proj(value), self.num_kv_heads)
+        heads = q.scaled_dot_product_attention(k, v, attn_mask, self.dropout, is_causal, True)
+        return self.out_proj(heads.transpose(-2, -3).flatten(-2))
 
-    def _split(self, x: Tensor, heads: int) -> Tensor:
+    def _split_heads(self, x: Tensor, heads: int) -> Tensor:
         return x.unflatten(-1, (heads, self.head_dim)).transpose(-2, -3)
 
 
@@ -81,10 +77,8 @@ class TransformerBlock:
         self.dropout, self.activation, self.prenorm = dropout, activation, prenorm
         self.norm1, self.norm2 = LayerNorm(embed_dim), LayerNorm(embed_dim)
         self.attention = MultiHeadAttention(embed_dim, num_heads, dropout, bias)
-        self.linear1, self.linear2 = (
-            Linear(embed_dim, ff_dim, bias),
-            Linear(ff_dim, embed_dim, bias),
-        )
+        self.linear1 = Linear(embed_dim, ff_dim, bias)
+        self.linear2 = Linear(ff_dim, embed_dim, bias)
 
     def __call__(
         self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False
@@ -95,7 +89,8 @@ class TransformerBlock:
     def _feed_forward(self, x: Tensor) -> Tensor:
         return self.linear2(self.activation(self.linear1(x)).dropout(self.dropout))
 
-    def _add(self, x: Tensor, norm: LayerNorm, part: Callable[[Tensor], Tensor]) -> Tensor:
+    def _add(self, x: Tensor, norm: LayerNorm, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+        """A residual connection."""
         if self.prenorm:
-            return x + part(norm(x)).dropout(self.dropout)
-        return norm(x + part(x).dropout(self.dropout))
+            return x + sublayer(norm(x)).dropout(self.dropout)
+        return norm(x + sublayer(x).dropout(self.dropout))

@@ -1,6 +1,4 @@
-"""ONNX's element types, and the types of tensor that carry them."""
-
-from __future__ import annotations
+"""ONNX's element types, which are numbers, and the dtypes that hold them."""
 
 from typing import Any
 
@@ -9,9 +7,12 @@ from onnx import TensorProto, TypeProto, helper
 
 from uopc.dtype import DType, dtypes, to_dtype
 
-# A type that tensors lack travels in a wider one, which holds each of its values exactly.
+# A narrow type, such as int4 or float8, is held exactly in a wider dtype: its carrier.
 _CARRIERS = {"int": dtypes.int8, "uint": dtypes.uint8, "float": dtypes.float32}
-_REFUSED = frozenset({TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128})
+_UNSUPPORTED = frozenset({TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128})
+# Those that are not narrow.
+FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+FP16_OR_BF16 = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
 _NAMES: dict[int, str] = {number: name.lower() for name, number in TensorProto.DataType.items()}
 
 
@@ -21,7 +22,7 @@ def name_of(element: int) -> str:
 
 
 def is_supported(element: int) -> bool:
-    return element in _NAMES and element != TensorProto.UNDEFINED and element not in _REFUSED
+    return element in _NAMES and element != TensorProto.UNDEFINED and element not in _UNSUPPORTED
 
 
 def numpy_type(element: int) -> np.dtype[Any]:
@@ -32,15 +33,20 @@ def numpy_type(element: int) -> np.dtype[Any]:
 
 
 def is_narrow(element: int) -> bool:
-    """Whether it has to be carried in a wider type."""
+    """Whether uopc has no such dtype, so that it needs a carrier."""
     return not hasattr(dtypes, numpy_type(element).name)
 
 
 def dtype_of(element: int) -> DType:
-    """The type of the tensors that hold it."""
+    """The dtype of the same name, or else the carrier."""
     if not is_narrow(element):
         return to_dtype(numpy_type(element))
     return next(dtype for kind, dtype in _CARRIERS.items() if name_of(element).startswith(kind))
+
+
+def dtype_or(element: int, default: DType) -> DType:
+    """For an attribute in which 0 means that no type is given."""
+    return dtype_of(element) if element else default
 
 
 def element_for(dtype: DType | np.dtype[Any]) -> int:
@@ -48,12 +54,12 @@ def element_for(dtype: DType | np.dtype[Any]) -> int:
 
 
 def widened(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """An array of any supported type, in the type that carries it."""
+    """An array of any supported type, in the dtype that holds it."""
     return array.astype(dtype_of(element_for(array.dtype)).name, copy=False)
 
 
 def element_of(kind: TypeProto | None) -> int:
-    """That of a tensor, or of the tensors in a sequence or an optional. 0 if it is unknown."""
+    """The element type of a tensor, a sequence or an optional. 0 if it is unknown."""
     while kind is not None and (case := kind.WhichOneof("value")):
         if case in ("tensor_type", "sparse_tensor_type"):
             return int(getattr(kind, case).elem_type)

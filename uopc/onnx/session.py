@@ -1,7 +1,5 @@
 """`InferenceSession`, as in onnxruntime, and `load`, which gives a model that can be trained."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,16 +10,16 @@ from onnx import TypeProto, ValueInfoProto
 from uopc import settings
 from uopc.errors import GraphError
 from uopc.graph import Executor, Input, RuntimeConfig
-from uopc.graph.executor import Unchecked
+from uopc.graph.inputs import Unchecked
 from uopc.onnx import options
-from uopc.onnx.constants import prepared
 from uopc.onnx.elements import element_of, name_of, numpy_type, widened
-from uopc.onnx.files import Source, read_model
-from uopc.onnx.importer import MAIN, import_model
-from uopc.onnx.protos import initializers_of
+from uopc.onnx.loading.const_fold import fold_constants
+from uopc.onnx.loading.importer import MAIN, import_model
+from uopc.onnx.loading.protos import initializers_of
+from uopc.onnx.loading.reader import ModelSource, read_model
 from uopc.tensor import Tensor, no_grad
 
-_FIRST_TO_OVERRIDE = 4  # Before this version of the format, every initializer had to be an input.
+_IR_WITH_OVERRIDES = 4  # Before this version of the format, every initializer had to be an input.
 
 
 class NodeArg(NamedTuple):
@@ -42,7 +40,7 @@ class ModelMetadata(NamedTuple):
     custom_metadata_map: dict[str, str]
 
 
-def load(source: Source, config: RuntimeConfig | None = None) -> Executor:
+def load(source: ModelSource, config: RuntimeConfig | None = None) -> Executor:
     """The model as a Program with the graph "forward", whose float weights have gradients."""
     program, weights = import_model(read_model(source), trainable=True)
     return Executor(program, config, params={key: Tensor(data) for key, data in weights.items()})
@@ -55,16 +53,17 @@ class InferenceSession:
     """
 
     def __init__(
-        self, path_or_bytes: Source, sess_options: options.SessionOptions | None = None,
-        providers: Sequence[Any] | None = None, provider_options: Any = None, **_: Any,
+        self, path_or_bytes: ModelSource, sess_options: options.SessionOptions | None = None,
+        providers: Sequence[Any] | None = None, provider_options: Any = None, **others: Any,
     ) -> None:  # fmt: skip
         self._model = read_model(path_or_bytes)
         self._options = sess_options or options.SessionOptions()
-        self._device = options.device_for(providers)
+        self._device = options.device_for(providers, provider_options)
+        options.warn_unless_among("argument", others, options.KEYWORD_HINTS)
         graph = self._model.proto.graph
         constants = initializers_of(graph)
         self._inputs = {i.name: i for i in graph.input if i.name not in constants}
-        may_override = self._model.proto.ir_version >= _FIRST_TO_OVERRIDE
+        may_override = self._model.proto.ir_version >= _IR_WITH_OVERRIDES
         self._overridable = {i.name: i for i in graph.input if may_override and i.name in constants}
         self._outputs = {info.name: info for info in graph.output}
         self._executor = self._executor_for(())
@@ -72,13 +71,13 @@ class InferenceSession:
         self._renamed: dict[tuple[Executor, tuple[Input, ...]], Executor] = {}
 
     def get_inputs(self) -> list[NodeArg]:
-        return [*map(_described, self._inputs.values())]
+        return [*map(_node_arg, self._inputs.values())]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [*map(_described, self._model.proto.graph.output)]
+        return [*map(_node_arg, self._model.proto.graph.output)]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [*map(_described, self._overridable.values())]
+        return [*map(_node_arg, self._overridable.values())]
 
     def get_providers(self) -> list[str]:
         return options.providers_for(self._device)
@@ -109,9 +108,9 @@ class InferenceSession:
             self._executors[fed] = self._executor_for(fed)
         with no_grad(), self._settings():
             feeds = self._feeds(input_feed)
-            values = self._fitted(self._executors[fed], feeds)._outputs(MAIN, feeds)
+            values = self._unaliased(self._executors[fed], feeds)._outputs(MAIN, feeds)
             results = dict(zip(self._outputs, values, strict=True))
-            return [_result(results[name], element_of(self._outputs[name].type)) for name in names]
+            return [_fetch(results[name], element_of(self._outputs[name].type)) for name in names]
 
     def _settings(self) -> settings.Context:
         threads = self._options.intra_op_num_threads
@@ -119,24 +118,24 @@ class InferenceSession:
 
     def _executor_for(self, fed: Collection[str]) -> Executor:
         with no_grad(), self._settings():
-            program, params = prepared(import_model(self._model, fed=fed))
+            program, params = fold_constants(*import_model(self._model, fed=fed))
             return Executor(program, params=params)
 
-    def _fitted(self, executor: Executor, feeds: Mapping[str, Unchecked]) -> Executor:
-        """Exporters may give one name to sizes that differ. Each of those then gets its own."""
+    def _unaliased(self, executor: Executor, feeds: Mapping[str, Unchecked]) -> Executor:
+        """If sizes with one name differ in these feeds, an Executor that names them apart."""
         main, sizes, inputs = executor.program.graphs[MAIN], dict[str, list[int]](), []
-        for record in main.inputs.values():
-            names, shape = list(record.shape or ()), getattr(feeds[record.name].value, "shape", ())
+        for spec in main.inputs.values():
+            names, shape = list(spec.shape or ()), getattr(feeds[spec.name].value, "shape", ())
             for axis, (name, size) in enumerate(zip(names, shape, strict=False)):
                 if isinstance(name, str) and (seen := sizes.setdefault(name, [size]))[0] != size:
                     seen += [size] * (size not in seen)
                     names[axis] = f"{name}#{seen.index(size)}"
-            inputs.append(record._replace(shape=record.shape and tuple(names)))
+            inputs.append(spec._replace(shape=spec.shape and tuple(names)))
         if all(len(seen) == 1 for seen in sizes.values()):
             return executor
         if (key := (executor, tuple(inputs))) not in self._renamed:
             program, main = copy.copy(executor.program), copy.copy(main)
-            main.inputs = {record.name: record for record in inputs}
+            main.inputs = {spec.name: spec for spec in inputs}
             program.graphs = program.graphs | {MAIN: main}
             self._renamed[key] = Executor(program, params=executor.named_params())
         return self._renamed[key]
@@ -144,11 +143,11 @@ class InferenceSession:
     def _feeds(self, given: Mapping[str, Any]) -> dict[str, Any]:
         optional = [name for name, i in self._inputs.items() if i.type.HasField("optional_type")]
         feeds = dict.fromkeys(optional) | dict(given)
-        faults = [f"the input {name!r} is missing" for name in self._inputs if name not in feeds]
+        errors = [f"the input {name!r} is missing" for name in self._inputs if name not in feeds]
         known = self._inputs | self._overridable
-        faults += [f"the model has no input {name!r}" for name in feeds if name not in known]
-        if faults:
-            raise GraphError(", and ".join(faults))
+        errors += [f"the model has no input {name!r}" for name in feeds if name not in known]
+        if errors:
+            raise GraphError(", and ".join(errors))
         return {name: Unchecked(_feed(name, known[name].type, x)) for name, x in feeds.items()}
 
 
@@ -165,27 +164,25 @@ def _feed(name: str, kind: TypeProto, value: Any) -> Any:
     except (ValueError, TypeError, OverflowError) as error:
         raise GraphError(f"input {name!r}: {error}") from None
     if array.dtype.name != wanted.name:
-        raise GraphError(f"input {name!r}: expected {_spelled(kind)}, got {array.dtype.name}")
+        raise GraphError(f"input {name!r}: expected {_type_name(kind)}, got {array.dtype.name}")
     return Tensor(widened(array))
 
 
-def _result(value: Any, element: int) -> Any:
+def _fetch(value: Any, element: int) -> Any:
     if not isinstance(value, Tensor):
-        return value and [_result(item, element) for item in value]
+        return value and [_fetch(item, element) for item in value]
     return value.numpy().astype(numpy_type(element) if element else value.dtype.name, copy=False)
 
 
-def _spelled(kind: TypeProto) -> str:
+def _type_name(kind: TypeProto) -> str:
     if kind.HasField("sequence_type"):
-        return f"seq({_spelled(kind.sequence_type.elem_type)})"
+        return f"seq({_type_name(kind.sequence_type.elem_type)})"
     if kind.HasField("optional_type"):
-        return f"optional({_spelled(kind.optional_type.elem_type)})"
+        return f"optional({_type_name(kind.optional_type.elem_type)})"
     return f"tensor({name_of(element_of(kind))})"
 
 
-def _described(info: ValueInfoProto) -> NodeArg:
-    sizes = info.type.tensor_type.shape.dim
-    shape = [
-        size.dim_value if size.HasField("dim_value") else size.dim_param or None for size in sizes
-    ]
-    return NodeArg(info.name, _spelled(info.type), shape)
+def _node_arg(info: ValueInfoProto) -> NodeArg:
+    dims = info.type.tensor_type.shape.dim
+    shape = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in dims]
+    return NodeArg(info.name, _type_name(info.type), shape)

@@ -1,10 +1,8 @@
-"""The values that flow between nodes, and how one kind becomes another.
+"""The values that flow between nodes, the conversions between their kinds, and checks of shapes.
 
 A value is a Tensor; a small array on the host; a list, for a sequence; or None, for an empty
-optional. A host array of objects is one of int64 in which some sizes are symbolic.
+optional. A host array of dtype object stands for int64, with some elements symbolic sizes.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -16,19 +14,21 @@ from uopc.ir.ops import Ops
 from uopc.ir.symbolic import as_dim
 from uopc.ir.uop import Dim, UOp, toposort
 from uopc.tensor import Tensor
-from uopc.tensor.autograd import mode, outside_the_trace
+from uopc.tensor.autograd.tape import mode, outside_the_trace
 
+# As the annotation of an operator's input, each selects a conversion (see `registry.py`).
 Host: TypeAlias = np.ndarray[Any, Any]
-Sizes: TypeAlias = Host  # One that may be symbolic.
+HostDims: TypeAlias = Host  # Its elements may be symbolic.
 Ints: TypeAlias = list[int]
 Dims: TypeAlias = "list[int | UOp]"
-Value: TypeAlias = Any
+AnyValue: TypeAlias = Any  # Any kind of value, unconverted.
+Unwidened: TypeAlias = Tensor  # Unlike with `Tensor`, fp16 and bf16 are not widened to float32.
 
-MOST_ON_THE_HOST = 64  # Elements. Shapes, axes and pads are no longer.
+MAX_HOST_ELEMENTS = 64  # Enough for any shape, or list of axes or pads.
 
 
-def is_symbolic(value: Value) -> bool:
-    """Whether a size of it, or in it, is symbolic."""
+def is_symbolic(value: AnyValue) -> bool:
+    """Whether a tensor has a symbolic shape, or a host array has symbolic elements."""
     if isinstance(value, list):
         return any(map(is_symbolic, value))
     if isinstance(value, np.ndarray):
@@ -50,12 +50,13 @@ def type_of(value: Tensor | Host) -> DType:
     return dtypes.int64 if value.dtype.kind == "O" else to_dtype(value.dtype)
 
 
-def as_tensor(value: Value) -> Tensor:
+def as_tensor(value: AnyValue) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if not isinstance(value, np.ndarray):
-        raise TypeError(f"expected a tensor, got {_kind_of(value)}")
-    if value.size == 1:  # A number needs no memory.
+        got = "an empty optional" if value is None else "a sequence"
+        raise TypeError(f"expected a tensor, got {got}")
+    if value.size == 1:  # A scalar constant needs no buffer.
         return Tensor(value.item(), dtype=type_of(value)).reshape(value.shape).detach()
     if value.dtype.kind == "O":
         parts = [Tensor(size, dtype=dtypes.int64) for size in value.flat]
@@ -63,52 +64,63 @@ def as_tensor(value: Value) -> Tensor:
     return Tensor(value).detach()
 
 
-def as_host(value: Value) -> Host:
+def as_float(x: Tensor) -> Tensor:
+    """Floats in at least float32, and integers in float64."""
+    return x._widened() if x.dtype.is_float else x.double()
+
+
+def as_host(value: AnyValue) -> Host:
     """Reads a tensor, which splits the plan if it depends on the plan's inputs."""
     if isinstance(value, np.ndarray):
         return value
-    if not isinstance(value, Tensor):
-        raise TypeError(f"expected a tensor, got {_kind_of(value)}")
-    if mode.trace is not None and not any(map(_awaits_a_call, toposort([value.uop]))):
+    x = as_tensor(value)
+    if mode.trace is not None and not any(map(_is_trace_input, toposort([x.uop]))):
         with outside_the_trace():
-            return as_host(Tensor._on(value.device, value.uop))
-    return value.numpy().astype(value.dtype.name, copy=False)
+            return as_host(Tensor._on(x.device, x.uop))
+    return x.numpy().astype(x.dtype.name, copy=False)
 
 
-def _awaits_a_call(node: UOp) -> bool:
+def _is_trace_input(node: UOp) -> bool:
     if node.op is Ops.BUFFER:
         return node.arg.memory is None
     return node.op is Ops.VAR and node.arg.bits is None
 
 
-def as_numbers(value: Value) -> Host:
-    """`as_host`, with nothing symbolic in it."""
+def as_numbers(value: AnyValue) -> Host:
+    """`as_host`, but symbolic elements are an error."""
     if is_symbolic(array := as_host(value)):
         raise ValueError(f"expected numbers, got the symbolic {array.tolist()}")
     return array
 
 
-def as_dims(value: Value) -> Dims:
+def as_dims(value: AnyValue) -> Dims:
     if (array := as_host(value)).dtype.kind not in "iuO":
         raise TypeError(f"expected integers, got {array.dtype}")
     return array.ravel().tolist()
 
 
-def as_ints(value: Value) -> Ints:
+def as_ints(value: AnyValue) -> Ints:
     return as_dims(as_numbers(value))  # type: ignore[return-value]
 
 
-def only_item(value: Value) -> Any:
+def only_item(value: AnyValue) -> Any:
     if (array := as_numbers(value)).size != 1:
         raise ValueError(f"expected one number, got the shape {array.shape}")
     return array.item()
 
 
-def known_number(value: Value) -> Any:
+def known_number(value: AnyValue) -> Any:
     """The one number in `value` if the host has it, and otherwise None."""
     is_known = isinstance(value, np.ndarray) and value.size == 1 and not is_symbolic(value)
     return value.item() if is_known else None
 
 
-def _kind_of(value: Value) -> str:
-    return "an empty optional" if value is None else "a sequence"
+def require_rank(x: Tensor, least: int, most: int | None = None) -> None:
+    if x.ndim < least or (most is not None and x.ndim > most):
+        wanted = least if least == most else f"{least} to {most}" if most else f"{least} or more"
+        raise ValueError(f"expected {wanted} axes, got the shape {x.shape}")
+
+
+def require_shape(name: str, x: Tensor, *shape: Any) -> None:
+    if x.shape != shape:
+        raise ValueError(f"expected {name} of shape {shape}, got {x.shape}")

@@ -1,10 +1,10 @@
-"""Why a step of a schedule was refused."""
+"""The reasons why the Scheduler refuses an opt."""
 
 from uopc.errors import UopcError
 
 
 class OptError(UopcError, ValueError):
-    """An illegal step. The Scheduler is as it was before."""
+    """An opt is illegal. The Scheduler is left unchanged."""
 
 
 class AxisMissing(OptError):
@@ -24,4 +24,4 @@ class BadAmount(OptError):
 
 
 class OverLimit(OptError):
-    """The target does not have that, or not that much of it."""
+    """The opt needs a feature that the target lacks, or more of a resource than it has."""

@@ -1,18 +1,26 @@
-"""The Scheduler: applies Opts to a kernel, one at a time, and refuses the illegal ones."""
+"""The Scheduler: applies Opts to a kernel, one at a time, and refuses the illegal ones.
+
+`apply_opt` calls the opt's handler, which checks the arguments and builds a new kernel with the
+functions of `transforms/`. The Scheduler keeps that kernel if it is within the target's limits.
+Kernels are immutable, so a refused opt changes nothing and a copy of a Scheduler is cheap.
+
+The handlers are at the end of this file. docs/extending.md lists all that a new opt needs.
+"""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
+from typing import NamedTuple
 
 from uopc.dtype import is_whole
-from uopc.ir.kernel import REDUCING, Kernel, is_unrolled, own_ranges, size_of, stride, volume
+from uopc.ir.gpu_layout import THREAD_BLOCK_AXES
+from uopc.ir.kernel import REDUCING, Kernel, is_unrolled, own_ranges, size_of, stride, unused_id
 from uopc.ir.ops import AxisType, Ops
 from uopc.ir.opts import KernelInfo, Opt, OptOps
 from uopc.ir.printer import nest
-from uopc.ir.threads import IN_A_BLOCK
 from uopc.ir.uop import UOp
 from uopc.ir.verify import verify_kernel
-from uopc.opt import cooperative, primitives
 from uopc.opt.errors import (
     AxisMissing,
     AxisOutOfBounds,
@@ -21,24 +29,18 @@ from uopc.opt.errors import (
     OverLimit,
     WrongAxisType,
 )
+from uopc.opt.queries import ceil_div, unrolled_volume
+from uopc.opt.transforms import common, gpu, tensor_cores, transforms_for
 from uopc.target import Target
 
 _UPCASTABLE = (AxisType.GLOBAL, AxisType.LOCAL, AxisType.LOOP)
 _UNROLLABLE = (AxisType.GROUP_REDUCE, AxisType.REDUCE)
-_SEQUENTIAL = (AxisType.LOOP, AxisType.REDUCE)
-# For each opt that splits: the types of axis that it takes, and the type of the new one.
-_SPLITS: dict[OptOps, tuple[tuple[AxisType, ...], AxisType | None]] = {
-    OptOps.UPCAST: (_UPCASTABLE, AxisType.UPCAST),
-    OptOps.UNROLL: (_UNROLLABLE, AxisType.UNROLL),
-    OptOps.LANES: ((AxisType.REDUCE,), AxisType.UNROLL),
-    OptOps.LOCAL: ((AxisType.GLOBAL, AxisType.LOOP), AxisType.LOCAL),
-    OptOps.THREAD: ((AxisType.LOOP,), AxisType.THREAD),
-    OptOps.GROUP: ((AxisType.REDUCE,), AxisType.GROUP_REDUCE),
-    OptOps.GROUPTOP: ((AxisType.REDUCE,), AxisType.GROUP_REDUCE),
-    OptOps.TILE: (_SEQUENTIAL, None),
+# These opts number only the axes of some types, as tinygrad's do.
+_COUNTED = {
+    OptOps.UNROLL: _UNROLLABLE,
+    OptOps.GROUP: (AxisType.REDUCE,),
+    OptOps.GROUPTOP: (AxisType.REDUCE,),
 }
-_MOST_LANES, _MOST_COPIES = 256, 512
-_MOST_SCRATCH_BYTES = 1 << 28
 
 
 class Scheduler:
@@ -80,7 +82,7 @@ class Scheduler:
 
     @property
     def maxarg(self) -> int:
-        return max(primitives.next_id(self._kernel) - 1, 0)
+        return max(unused_id(self._kernel.order) - 1, 0)
 
     @property
     def reduceops(self) -> list[UOp]:
@@ -96,10 +98,10 @@ class Scheduler:
 
     @property
     def bufs(self) -> list[UOp]:
-        """The accesses to buffers: stores, then loads. STAGE's argument is a place in this list."""
+        """The accesses to buffers: stores, then loads. STAGE's argument indexes this list."""
         accesses = [n for n in self._kernel.nodes if n.op in (Ops.LOAD, Ops.STORE)]
-        accesses = [node for node in accesses if node.src[0].op is Ops.PARAM]
-        return sorted(accesses, key=lambda node: (node.op is Ops.LOAD, node.src[0].arg.number))
+        accesses = [node for node in accesses if node.buffer.op is Ops.PARAM]
+        return sorted(accesses, key=lambda node: (node.op is Ops.LOAD, node.buffer.arg.number))
 
     @property
     def full_shape(self) -> list[int]:
@@ -116,7 +118,7 @@ class Scheduler:
 
     @property
     def upcast_size(self) -> int:
-        return volume(self.ranges_of(AxisType.UPCAST, AxisType.UNROLL))
+        return unrolled_volume(self._kernel.rngs)
 
     @property
     def group_for_reduces(self) -> int:
@@ -151,35 +153,28 @@ class Scheduler:
         return Kernel(self._kernel.ast, self._kernel.order, info, self._kernel.unscheduled)
 
     def real_axis(self, op: OptOps, axis: int | None) -> int:
-        """The place in `rngs` of the axis that an opt names."""
+        """The position in `rngs` of the axis that an opt names."""
         if op in (OptOps.TC, OptOps.NOLOCALS):
             return -1
         if axis is None:
             raise AxisMissing(f"{op.name} needs an axis")
-        choices = list(range(self.shape_len))
-        if op is OptOps.UNROLL:
-            choices = self.unrollable_dims
-        elif op in (OptOps.GROUP, OptOps.GROUPTOP):
-            choices = self.axes_of(AxisType.REDUCE)
+        choices = axes_counted_by(self, op)
         if not is_whole(axis) or not 0 <= axis < len(choices):
-            raise AxisOutOfBounds(
-                f"{op.name} has {len(choices)} axes to choose from in {self}, not {axis!r}"
-            )
+            available = f"{len(choices)} axes to choose from in {self}"
+            raise AxisOutOfBounds(f"{op.name} has {available}, not {axis!r}")
         return choices[axis]
 
     def convert_loop_to_global(self) -> None:
-        """On a GPU, spreads over blocks the output loops whose steps share no work."""
-        for rng in own_ranges(self._kernel.ast) if self.target.is_gpu else ():
-            if cooperative.can_be_global(self._kernel, rng):
+        """On a GPU, spreads over thread blocks the output loops whose iterations share no work."""
+        for rng in own_ranges(self._kernel.ast):
+            if self.target.is_gpu and gpu.can_be_global(self._kernel, rng):
                 self._retype(rng, AxisType.GLOBAL)
 
     def convert_outer_to_loop(self) -> None:
-        """On a CPU, makes O axes loops that can be moved. They still run in order."""
-        for rng in () if self.target.is_gpu else self.ranges_of(AxisType.OUTER):
-            self._retype(rng, AxisType.LOOP)
-
-    def _retype(self, rng: UOp, kind: AxisType) -> None:
-        self._accept(primitives.change(self._kernel, rng, rng.arg._replace(type=kind)))
+        """On a CPU, turns O axes into L axes, which opts can move. They still run in order."""
+        if not self.target.is_gpu:
+            for rng in self.ranges_of(AxisType.OUTER):
+                self._retype(rng, AxisType.LOOP)
 
     def shift_to(self, rng: UOp, amount: int, type: AxisType, top: bool = False) -> tuple[UOp, UOp]:
         """Splits exactly. Returns the shrunk range and the new one, the major index if `top`."""
@@ -188,137 +183,175 @@ class Scheduler:
         size = self._kernel.extent(rng)
         if not is_whole(amount) or amount < 1 or size is None or size % amount:
             raise BadAmount(f"{amount!r} does not divide an axis of {size or 'symbolic'} size")
-        if (type in REDUCING) != (rng.arg.type in REDUCING) or is_unrolled(rng):
-            raise WrongAxisType(
-                f"a {type.name} axis cannot be split from a {rng.arg.type.name} axis"
-            )
+        old = rng.arg.type
+        if (type in REDUCING) != (old in REDUCING) or is_unrolled(rng):
+            raise WrongAxisType(f"a {type.name} axis cannot be split from a {old.name} axis")
         kernel, shrunk, new = self._split(rng, int(amount), type, top)
-        self._accept(kernel)
+        self._commit(kernel)
         return shrunk, new
 
     def apply_opt(self, opt: Opt) -> None:
-        """Applies one step, or raises an OptError and changes nothing."""
+        """Applies one opt, or raises an OptError and changes nothing."""
         if not isinstance(opt, Opt) or not isinstance(opt.op, OptOps):
             raise OptError(f"expected an Opt, got {opt!r}")
         try:
-            self._accept(self._after(opt))
+            self._commit(_HANDLERS[opt.op](self, opt))
         except OptError as error:
             raise error.__class__(f"{opt} on {self}: {error}") from None
         self._opts += (opt,)
         self.dont_use_locals |= opt.op is OptOps.NOLOCALS
 
-    def _after(self, opt: Opt) -> Kernel:
-        kernel, op = self._kernel, opt.op
-        if op is OptOps.TC:
-            if not self.target.is_gpu or self.dont_use_locals:
-                raise OverLimit("tensor cores need a GPU, and local axes")
-            places = (None if at is None else self.real_axis(OptOps.SWAP, at) for at in opt[1:])
-            m, n = (None if place is None else kernel.rngs[place] for place in places)
-            return cooperative.onto_tensor_cores(kernel, m, n, self.target)
-        if op is OptOps.NOLOCALS:
-            if self.axes_of(*IN_A_BLOCK):
-                raise WrongAxisType("the kernel already has local axes")
-            return kernel
-        axis = self.real_axis(op, opt.axis)
-        rng = kernel.rngs[axis]
-        if rng.arg.fragment and op is not OptOps.STAGE:
-            raise WrongAxisType("the tensor cores fix that axis")
-        if op is OptOps.MERGE:
-            return primitives.merge(kernel, rng, kernel.rngs[self.real_axis(op, axis + 1)])
-        if op is OptOps.SWAP:
-            return self._swap(rng, kernel.rngs[self.real_axis(op, opt.arg)])
-        if opt.arg is None or not is_whole(opt.arg) or opt.arg < 0:
-            raise BadAmount(f"expected a whole number, 0 or more, got {opt.arg!r}")
-        arg = int(opt.arg)
-        if op is OptOps.STAGE:
-            if arg >= len(bufs := self.bufs) or bufs[arg].op is not Ops.LOAD:
-                raise AxisOutOfBounds(f"bufs[{arg}] is not a load")
-            if self.target.is_gpu:
-                return self._stage_in_shared(bufs[arg], rng)
-            if rng.arg.type not in _SEQUENTIAL:
-                raise WrongAxisType("an operand is staged at an L or R axis")
-            return primitives.stage(kernel, bufs[arg], rng)
-        if op is OptOps.PREFETCH:
-            if rng.arg.type not in _SEQUENTIAL:
-                raise WrongAxisType("only an L or R axis streams through memory")
-            return primitives.change(kernel, rng, rng.arg._replace(prefetch=arg))
-        if op is OptOps.PADTO:
-            if is_unrolled(rng) or not arg:
-                raise WrongAxisType("it is unrolled") if arg else BadAmount("the multiple is 0")
-            return primitives.change(
-                kernel, rng, rng.arg._replace(size=-(-size_of(rng) // arg) * arg)
-            )
-        if op is OptOps.THREAD and rng.arg.type is AxisType.OUTER and self.target.is_gpu:
-            return cooperative.share_places(kernel, arg or size_of(rng))
-        takes, makes = _SPLITS[op]
-        if rng.arg.type not in takes:
-            letters = " or ".join(kind.value for kind in takes)
-            raise WrongAxisType(f"axis {axis} is {rng.arg.type.value}, not {letters}")
-        if not arg and kernel.extent(rng) is None:
-            raise BadAmount("a symbolic axis has no whole size to take")
-        top = op in (OptOps.THREAD, OptOps.GROUPTOP)
-        return self._split(
-            rng, arg or size_of(rng), makes or rng.arg.type, top, op is OptOps.LANES
-        )[0]
-
-    def _stage_in_shared(self, access: UOp, level: UOp) -> Kernel:
-        if level.arg.type is AxisType.GLOBAL:
-            raise WrongAxisType("blocks share no memory, so nothing is staged at a g axis")
-        if self.dont_use_locals:
-            raise OverLimit("NOLOCALS forbids shared memory")
-        return cooperative.stage_in_shared(self._kernel, access, level)
-
-    def _split(
-        self, rng: UOp, amount: int, kind: AxisType, top: bool, lanes: bool = False
-    ) -> tuple[Kernel, UOp, UOp]:
-        owner = self._kernel.owners[rng]
-        if rng.arg.fragment or (kind is AxisType.GROUP_REDUCE and _uses_tensor_cores(owner)):
-            raise WrongAxisType("the tensor cores fix how that axis falls on threads")
-        # Threads can scan neighbouring elements together.
-        scans = kind is AxisType.GROUP_REDUCE and rng.arg.type is AxisType.REDUCE and not top
-        scans = scans and owner.op is Ops.STAGE and stride(owner.src[2], rng) == 1
-        if rng.arg.ordered and kind is not rng.arg.type and not scans:
-            raise WrongAxisType("each step of that axis depends on the one before")
-        if kind in IN_A_BLOCK and self.dont_use_locals:
-            raise OverLimit("NOLOCALS forbids local axes")
-        if self.target.is_gpu == (kind is AxisType.THREAD) and kind in (
-            AxisType.THREAD, AxisType.GLOBAL, *IN_A_BLOCK
-        ):  # fmt: skip
-            raise OverLimit(f"a {self.target.device} has no {kind.name} axes")
-        spreads = kind in (AxisType.OUTER, AxisType.THREAD, AxisType.GLOBAL)
-        if spreads and owner.op is not Ops.SINK:
-            raise WrongAxisType("that axis belongs to a staged value, not to the output")
-        return primitives.split(self._kernel, rng, amount, kind, top, lanes)
-
-    def _swap(self, first: UOp, second: UOp) -> Kernel:
-        kinds = {first.arg.type, second.arg.type}
-        if (
-            first is second
-            or is_unrolled(first)
-            or not (len(kinds) == 1 or kinds == set(_SEQUENTIAL))
-        ):
-            raise WrongAxisType("SWAP takes two loops of one type, or an L and an R")
-        return primitives.swap(self._kernel, first, second)
-
-    def _accept(self, kernel: Kernel) -> None:
-        if self.target.is_gpu:
-            cooperative.check_limits(kernel, self.target)
-        for block in () if self.target.is_gpu else kernel.blocks:
-            lane = kernel.lane_of(block)
-            lanes = 1 if lane is None else size_of(lane)
-            copies = volume(filter(is_unrolled, {*own_ranges(block), *block.ranges})) // lanes
-            if lanes > _MOST_LANES or copies > _MOST_COPIES:
-                raise OverLimit(f"{copies} vectors of {lanes} lanes are too much to unroll")
-            spanned = kernel.spanned_by(block)
-            is_stage = block.op is Ops.STAGE
-            if is_stage and block.arg.scan and not all(map(is_unrolled, spanned)):
-                raise WrongAxisType("no loop can move inside a scan")
-            scratch = volume(spanned) * (block.arg.size if is_stage else 1) * block.dtype.itemsize
-            if scratch > _MOST_SCRATCH_BYTES and (spanned or not (is_stage and block.arg.scan)):
-                raise OverLimit(f"{scratch} bytes of scratch are more than {_MOST_SCRATCH_BYTES}")
+    def _commit(self, kernel: Kernel) -> None:
+        """Makes `kernel` the current one, unless it exceeds the target's limits."""
+        transforms_for(self.target).check_limits(kernel, self.target)
         verify_kernel(kernel, "an opt")
         self._kernel = Kernel(kernel.ast, kernel.order, None, self._kernel.unscheduled)
 
+    def _retype(self, rng: UOp, kind: AxisType) -> None:
+        self._commit(common.replace_axis(self._kernel, rng, rng.arg._replace(type=kind)))
 
-def _uses_tensor_cores(block: UOp) -> bool:
-    return any(rng.arg.fragment for rng in own_ranges(block))
+    def _split(
+        self, rng: UOp, amount: int, kind: AxisType, top: bool, lanes: bool = False
+    ) -> common.SplitResult:
+        """`common.split`, after checking that an axis of this kind may be split off `rng`."""
+        owner, is_group = self._kernel.owners[rng], kind is AxisType.GROUP_REDUCE
+        if rng.arg.fragment or (is_group and any(r.arg.fragment for r in own_ranges(owner))):
+            raise WrongAxisType("the tensor cores fix how that axis maps to threads")
+        # A scan runs in order, but a group of threads can scan adjacent elements together.
+        is_group_scan = is_group and rng.arg.type is AxisType.REDUCE and not top
+        is_group_scan = is_group_scan and owner.op is Ops.STAGE and stride(owner.index, rng) == 1
+        if rng.arg.ordered and kind is not rng.arg.type and not is_group_scan:
+            raise WrongAxisType("each iteration of that axis depends on the one before")
+        if kind in THREAD_BLOCK_AXES and self.dont_use_locals:
+            raise OverLimit("NOLOCALS forbids local axes")
+        if kind in transforms_for(self.target).UNSUPPORTED_AXES:
+            raise OverLimit(f"a {self.target.device} has no {kind.name} axes")
+        if kind in (AxisType.OUTER, AxisType.THREAD, AxisType.GLOBAL) and owner.op is not Ops.SINK:
+            raise WrongAxisType("that axis belongs to a staged value, not to the output")
+        return common.split(self._kernel, rng, amount, kind, top, lanes)
+
+
+def axes_counted_by(scheduler: Scheduler, op: OptOps) -> list[int]:
+    """The positions in `rngs` that the axis numbers 0, 1, ... of an opt stand for."""
+    return scheduler.axes_of(*_COUNTED.get(op, AxisType))
+
+
+# A handler returns the kernel after its opt, or raises an OptError. It never changes the Scheduler.
+_Handler = Callable[[Scheduler, Opt], Kernel]
+_HANDLERS: dict[OptOps, _Handler] = {}
+
+
+def _handles(*ops: OptOps) -> Callable[[_Handler], _Handler]:
+    def register(handler: _Handler) -> _Handler:
+        _HANDLERS.update(dict.fromkeys(ops, handler))
+        return handler
+
+    return register
+
+
+def _range_at(scheduler: Scheduler, op: OptOps, axis: int | None) -> UOp:
+    return scheduler.ast.rngs[scheduler.real_axis(op, axis)]
+
+
+def _range_to_change(scheduler: Scheduler, opt: Opt) -> UOp:
+    """The range that `opt.axis` names, which must not be part of a tensor core's tile."""
+    if (rng := _range_at(scheduler, opt.op, opt.axis)).arg.fragment:
+        raise WrongAxisType("the tensor cores fix that axis")
+    return rng
+
+
+def _whole_arg(opt: Opt) -> int:
+    if opt.arg is None or not is_whole(opt.arg) or opt.arg < 0:
+        raise BadAmount(f"expected a whole number, 0 or more, got {opt.arg!r}")
+    return int(opt.arg)
+
+
+class _SplitRule(NamedTuple):
+    takes: tuple[AxisType, ...]  # The types of axis that the opt can split.
+    makes: AxisType | None  # The type of the new axis. None keeps the type.
+    top: bool = False  # Whether the new axis is the major index.
+    lanes: bool = False  # Whether each of its iterations has its own accumulator.
+
+
+_SPLITS = {
+    OptOps.UPCAST: _SplitRule(_UPCASTABLE, AxisType.UPCAST),
+    OptOps.UNROLL: _SplitRule(_UNROLLABLE, AxisType.UNROLL),
+    OptOps.LANES: _SplitRule((AxisType.REDUCE,), AxisType.UNROLL, lanes=True),
+    OptOps.LOCAL: _SplitRule((AxisType.GLOBAL, AxisType.LOOP), AxisType.LOCAL),
+    OptOps.THREAD: _SplitRule((AxisType.LOOP,), AxisType.THREAD, top=True),
+    OptOps.GROUP: _SplitRule((AxisType.REDUCE,), AxisType.GROUP_REDUCE),
+    OptOps.GROUPTOP: _SplitRule((AxisType.REDUCE,), AxisType.GROUP_REDUCE, top=True),
+    OptOps.TILE: _SplitRule(common.PLAIN_LOOPS, None),
+}
+
+
+@_handles(*_SPLITS)
+def _apply_split(scheduler: Scheduler, opt: Opt) -> Kernel:
+    kernel, rule = scheduler.ast, _SPLITS[opt.op]
+    rng = _range_to_change(scheduler, opt)
+    amount, kind = _whole_arg(opt) or size_of(rng), rng.arg.type
+    if opt.op is OptOps.THREAD and kind is AxisType.OUTER and scheduler.target.is_gpu:
+        return gpu.partition_scatter(kernel, amount)
+    if kind not in rule.takes:
+        letters = " or ".join(taken.value for taken in rule.takes)
+        raise WrongAxisType(f"axis {kernel.rngs.index(rng)} is {kind.value}, not {letters}")
+    if opt.arg == 0 and kernel.extent(rng) is None:
+        raise BadAmount("a symbolic axis has no whole size to take")
+    return scheduler._split(rng, amount, rule.makes or kind, rule.top, rule.lanes).kernel
+
+
+@_handles(OptOps.MERGE)
+def _apply_merge(scheduler: Scheduler, opt: Opt) -> Kernel:
+    outer = _range_to_change(scheduler, opt)
+    inner = _range_at(scheduler, opt.op, scheduler.real_axis(opt.op, opt.axis) + 1)
+    return common.merge(scheduler.ast, outer, inner)
+
+
+@_handles(OptOps.SWAP)
+def _apply_swap(scheduler: Scheduler, opt: Opt) -> Kernel:
+    first, second = _range_to_change(scheduler, opt), _range_at(scheduler, opt.op, opt.arg)
+    return common.swap(scheduler.ast, first, second)
+
+
+@_handles(OptOps.STAGE)
+def _apply_stage(scheduler: Scheduler, opt: Opt) -> Kernel:
+    level, number, bufs = _range_at(scheduler, opt.op, opt.axis), _whole_arg(opt), scheduler.bufs
+    if number >= len(bufs) or bufs[number].op is not Ops.LOAD:
+        raise AxisOutOfBounds(f"bufs[{number}] is not a load")
+    transforms = transforms_for(scheduler.target)
+    return transforms.stage(scheduler.ast, bufs[number], level, scheduler.dont_use_locals)
+
+
+@_handles(OptOps.TC)
+def _apply_tc(scheduler: Scheduler, opt: Opt) -> Kernel:
+    if not scheduler.target.is_gpu or scheduler.dont_use_locals:
+        raise OverLimit("tensor cores need a GPU, and local axes")
+    # Its `axis` and `arg` are both optional, and both count axes as those of SWAP do.
+    m, n = (x if x is None else _range_at(scheduler, OptOps.SWAP, x) for x in (opt.axis, opt.arg))
+    return tensor_cores.use_tensor_cores(scheduler.ast, m, n, scheduler.target)
+
+
+@_handles(OptOps.NOLOCALS)
+def _apply_nolocals(scheduler: Scheduler, opt: Opt) -> Kernel:
+    if scheduler.axes_of(*THREAD_BLOCK_AXES):
+        raise WrongAxisType("the kernel already has local axes")
+    return scheduler.ast  # `apply_opt` sets `dont_use_locals`.
+
+
+@_handles(OptOps.PADTO)
+def _apply_padto(scheduler: Scheduler, opt: Opt) -> Kernel:
+    rng, multiple = _range_to_change(scheduler, opt), _whole_arg(opt)
+    if multiple == 0:
+        raise BadAmount("the multiple is 0")
+    if is_unrolled(rng):
+        raise WrongAxisType("an unrolled axis cannot be padded")
+    size = ceil_div(size_of(rng), multiple) * multiple
+    return common.replace_axis(scheduler.ast, rng, rng.arg._replace(size=size))
+
+
+@_handles(OptOps.PREFETCH)
+def _apply_prefetch(scheduler: Scheduler, opt: Opt) -> Kernel:
+    rng, distance = _range_to_change(scheduler, opt), _whole_arg(opt)
+    if rng.arg.type not in common.PLAIN_LOOPS:
+        raise WrongAxisType("only an L or R axis streams through memory")
+    return common.replace_axis(scheduler.ast, rng, rng.arg._replace(prefetch=distance))

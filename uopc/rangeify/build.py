@@ -6,26 +6,25 @@ from collections.abc import Collection, Sequence
 
 from uopc.dtype import INDEX, VOID, dtypes, promote
 from uopc.ir import symbolic as sym
+from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.kernel import load, param, store
-from uopc.ir.ops import ELEMENTWISE, MOVEMENT, Combine, Ops, Stage
+from uopc.ir.ops import ELEMENTWISE, Combine, Ops, Stage
 from uopc.ir.rewrite import Pattern, Rules, rewrite
 from uopc.ir.uop import UOp, capacity, upper
-from uopc.rangeify.costs import product_operands
-from uopc.rangeify.draft import Computed, Draft, Need, Staged
+from uopc.rangeify.canonicalize import memory_order
 from uopc.rangeify.indexing import Point
-from uopc.rangeify.tidy import memory_order
+from uopc.rangeify.kernel_draft import Computed, Element, KernelDraft, Staged
 
 # For each stored value, its axes from the outermost in memory to the innermost.
 Layouts = dict[UOp, Sequence[int]]
 
 
-class Builder:
-    def __init__(self, draft: Draft, layouts: Layouts, row_major: Collection[UOp]) -> None:
+class KernelBuilder:
+    def __init__(self, draft: KernelDraft, layouts: Layouts, row_major: Collection[UOp]) -> None:
         self._draft, self._layouts, self._row_major = draft, layouts, row_major
-        self._values: dict[Need, UOp] = {}
+        self._values: dict[Element, UOp] = {}
         self._stages: dict[UOp, tuple[UOp, tuple[int, ...]]] = {}
-        self._params: dict[UOp, UOp] = {}
-        self.buffers: dict[UOp, UOp] = {}  # The value behind each PARAM.
+        self.params: dict[UOp, UOp] = {}  # The PARAM of each value, in the order of their numbers.
 
     def build(self) -> UOp:
         draft = self._draft
@@ -33,22 +32,21 @@ class Builder:
             if isinstance(item, Staged):
                 self._stage(item)
             else:
-                value = self._values[item.node, item.point] = self._compute(item)
+                value = self._values[Element(item.node, item.point)] = self._compute(item)
                 value.origin = value.origin or item.node.origin
-        values = [self._value(need) for _, _, need in draft.writes]
+        values = [self._value(write.value) for write in draft.writes]
         stores = []
-        for (node, place, _), value in zip(draft.writes, values, strict=True):
+        for (node, point, _), value in zip(draft.writes, values, strict=True):
             if node not in self._row_major:
-                self._layouts[node] = self._layout(place, values)
+                self._layouts[node] = self._layout(point, values)
             combine = node.arg.op if node.op is Ops.SCATTER else None
-            stores.append(store(self._param(node), self._address(node, place), value, combine))
+            stores.append(store(self._param(node), self._address(node, point), value, combine))
         return self._with_gathered_indices(UOp(Ops.SINK, VOID, (draft.loops, *stores)))
 
     def _param(self, node: UOp) -> UOp:
-        if node not in self._params:
-            self._params[node] = param(len(self._params), node.dtype, capacity(node.shape))
-            self.buffers[self._params[node]] = node
-        return self._params[node]
+        if node not in self.params:
+            self.params[node] = param(len(self.params), node.dtype, capacity(node.shape))
+        return self.params[node]
 
     def _address(self, node: UOp, point: Point, axes: Sequence[int] | None = None) -> UOp:
         if axes is None:
@@ -59,10 +57,10 @@ class Builder:
             stride *= upper(node.shape[axis])
         return sym.weighted_sum(parts)
 
-    def _value(self, need: Need) -> UOp:
-        if (value := self._values.get(need)) is not None:
+    def _value(self, element: Element) -> UOp:
+        if (value := self._values.get(element)) is not None:
             return value
-        node, point = need
+        node, point = element
         if node in self._stages:
             stage, axes = self._stages[node]
             return load(stage, self._address(node, point, axes)).cast(node.dtype)
@@ -70,32 +68,30 @@ class Builder:
 
     def _stage(self, item: Staged) -> None:
         node, point, axes, loops, scan = item
-        value = self._values.pop((node, point))
+        value = self._values.pop(Element(node, point))
         size = capacity(tuple([node.shape[axis] for axis in axes]))
         src = (loops, value, self._address(node, point, axes))
         self._stages[node] = UOp(Ops.STAGE, value.dtype, src, Stage(size, scan)), axes
 
     def _compute(self, item: Computed) -> UOp:
-        node, point, needs, detail = item
-        op = node.op
-        sources = [node.const_like(0) if need is None else self._value(need) for need in needs]
+        node, op = item.node, item.node.op
+        sources = [node.const_like(0) if x is None else self._value(x) for x in item.sources]
         if op in (Ops.CONST, Ops.VAR):
             return node
         if op is Ops.IOTA:
-            return point.at[0]
+            return item.point.at[0]
         if op is Ops.EMPTY:
             return node.const_like(0)
         if op in ELEMENTWISE:
             return sym.SIMPLIFY.step(UOp(op, node.dtype, tuple(sources), node.arg))
-        if op is Ops.SCAN:  # One running total, so it needs more bits than a tree of sums would.
+        if op is Ops.SCAN:  # One accumulator, so it needs more bits than a tree of sums would.
             wide = dtypes.float64 if node.arg.op in (Ops.ADD, Ops.MUL) else dtypes.float32
             return sources[0].cast(promote(node.dtype, wide)) if node.dtype.is_float else sources[0]
-        if op is Ops.REDUCE:
-            assert detail is not None
-            return UOp(Ops.FOLD, node.dtype, (detail, sources[0]), Combine(node.arg.op))
-        if op in MOVEMENT and detail is not None and detail is not sym.TRUE:
+        if item.loops is not None:
+            return UOp(Ops.FOLD, node.dtype, (item.loops, sources[0]), Combine(node.arg.op))
+        if item.inside is not sym.TRUE:
             fill = sources[1] if op is Ops.PAD else node.const_like(0)
-            return sym.SIMPLIFY.step(detail.where(sources[0], fill))
+            return sym.SIMPLIFY.step(item.inside.where(sources[0], fill))
         return sources[0]
 
     def _with_gathered_indices(self, ast: UOp) -> UOp:
@@ -103,32 +99,32 @@ class Builder:
             return ast
         rules = Rules("gather", sym.SIMPLIFY)
 
-        @rules.rule(Pattern(Ops.VAR, name="stand_in"))
-        def read_the_index(stand_in: UOp) -> UOp | None:
-            if stand_in not in self._draft.gathered:
+        @rules.rule(Pattern(Ops.VAR, name="placeholder"))
+        def read_the_index(placeholder: UOp) -> UOp | None:
+            if placeholder not in self._draft.gathered:
                 return None
-            need, last = self._draft.gathered[stand_in]
-            return sym.clamp(self._value(need).cast(INDEX), 0, last)
+            index = self._value(self._draft.gathered[placeholder]).cast(INDEX)
+            return sym.clamp(index, 0, placeholder.high)
 
         return rewrite(ast, rules)
 
-    def _layout(self, place: Point, values: Sequence[UOp]) -> list[int]:
-        """Follows the largest input, except where another axis would make better vectors.
+    def _layout(self, point: Point, values: Sequence[UOp]) -> list[int]:
+        """The order of a result's axes: its largest input's, unless another vectorises better.
 
         A convolution puts its new channels last, which suits every stride and image size. A gather
         puts the axes of its index first.
         """
         ranges = list(self._draft.ranges)
-        if not self._draft.products:
+        if not self._draft.matmuls:
             ranges = memory_order(ranges, values)
-            picked = [self._value(need).ranges for need, _ in self._draft.gathered.values()]
+            picked = [self._value(element).ranges for element in self._draft.gathered.values()]
             ranges.sort(key=lambda rng: not all(rng in index for index in picked))
         for item in self._draft.items:
-            operands = product_operands(item.node) if isinstance(item, Computed) else None
-            for windowed in [operand for operand in operands or () if operand.windowed]:
-                spatial = Point(tuple([item.point.at[a] for a in windowed.varying])).ranges
+            matmul = matmul_in_graph(item.node) if isinstance(item, Computed) else None
+            for image in [x for x in matmul.factors if x.is_windowed] if matmul else ():
+                spatial = Point(tuple([item.point.at[axis] for axis in image.axes])).ranges
                 if set(ranges) <= set(spatial):  # A depthwise one has no new channels.
                     ranges = memory_order(ranges, values)
-                ranges.sort(key=lambda rng, spatial=spatial: rng not in spatial)  # type: ignore[misc]
+                ranges.sort(key=spatial.__contains__, reverse=True)
         ranks = {rng: rank for rank, rng in enumerate(ranges)}
-        return sorted(range(len(place.at)), key=lambda axis: ranks.get(place.at[axis], -1))
+        return sorted(range(len(point.at)), key=lambda axis: ranks.get(point.at[axis], -1))

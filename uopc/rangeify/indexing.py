@@ -13,12 +13,16 @@ from uopc.ir.uop import Shape, UOp
 class Point(NamedTuple):
     """An element of an array. Where `gate` is false it may lie outside, and is not needed."""
 
-    at: tuple[UOp, ...]
+    at: tuple[UOp, ...]  # An index for each axis.
     gate: UOp = sym.TRUE
 
     @property
     def ranges(self) -> frozenset[UOp]:
         return self.gate.ranges.union(*[part.counters for part in self.at])
+
+    def with_axes(self, axes: Sequence[int], indices: Sequence[UOp]) -> Point:
+        changed = dict(zip(axes, indices, strict=True))
+        return Point(tuple([changed.get(a, index) for a, index in enumerate(self.at)]), self.gate)
 
 
 SCALAR = Point(())
@@ -27,32 +31,31 @@ SCALAR = Point(())
 def source_point(move: UOp, point: Point) -> tuple[Point, UOp]:
     """The point of the source, and the condition under which the result comes from it."""
     index, inside = list(point.at), sym.TRUE
-    before = move.src[0].shape
+    before = move.source.shape
     if move.op is Ops.RESHAPE:
         index = _reshape(index, move.shape, before)
     elif move.op is Ops.PERMUTE:
         index = [index[move.arg.order.index(axis)] for axis in range(len(index))]
     elif move.op is Ops.EXPAND:
         index = [sym.ZERO if size == 1 else i for i, size in zip(index, before, strict=True)]
-        return _without_idle_conditions(Point(tuple(index), point.gate)), inside
+        return _without_unrelated_conditions(Point(tuple(index), point.gate)), inside
     elif move.op is Ops.SLICE:
         starts = zip(move.src[1:], index, move.arg.steps, strict=True)
         index = [sym.add(sym.as_dim(start), sym.mul(i, step)) for start, i, step in starts]
     elif move.op is Ops.PAD:
         for axis, shift in enumerate(move.arg.before):
-            if before[axis] != move.shape[axis]:
+            if shift or before[axis] != move.shape[axis]:
                 index[axis] = sym.sub(index[axis], shift)
                 inside = sym.conjoin(inside, *_within(index[axis], before[axis]))
     elif move.op is Ops.WINDOW:
         axis, step, dilation = move.arg
         index[axis] = sym.weighted_sum([(index[axis], step), (index.pop(), dilation)])
-    else:
+    else:  # UNWINDOW.
         axis, step, dilation = move.arg
         start = sym.sub(index[axis], sym.mul(index[-1], dilation))
         index[axis] = sym.floordiv(start, step)
-        inside = sym.conjoin(
-            sym.equal(sym.mod(start, step), 0), *_within(index[axis], before[axis])
-        )
+        is_on_a_step = sym.equal(sym.mod(start, step), 0)
+        inside = sym.conjoin(is_on_a_step, *_within(index[axis], before[axis]))
     return Point(tuple(index), sym.conjoin(point.gate, inside)), inside
 
 
@@ -60,8 +63,8 @@ def _within(index: UOp, size: int | UOp) -> tuple[UOp, UOp]:
     return sym.less(-1, index), sym.less(index, size)
 
 
-def _without_idle_conditions(point: Point) -> Point:
-    """A condition on other loops protects nothing, and would tie the point to them."""
+def _without_unrelated_conditions(point: Point) -> Point:
+    """After a broadcast, a gate on loops that no index reads would only prevent hoisting."""
     if point.gate is sym.TRUE:
         return point
     read = Point(point.at).ranges
@@ -70,7 +73,7 @@ def _without_idle_conditions(point: Point) -> Point:
 
 
 def _reshape(index: Sequence[UOp], shape: Shape, source: Shape) -> list[UOp]:
-    """Works on the smallest groups of axes that correspond, so that others pass untouched."""
+    """Flattens and unflattens the smallest groups of axes that it can, to avoid divisions."""
     result = [sym.ZERO] * len(source)
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     source_axes = [axis for axis, size in enumerate(source) if size != 1]

@@ -1,7 +1,5 @@
 """Machine code on disk. The cache is never trusted: any fault is a miss or a skipped write."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os
@@ -10,21 +8,21 @@ import time
 from pathlib import Path
 
 from uopc import settings
-from uopc.files import DRAFTS, write_atomically
+from uopc.util.files import DRAFTS, write_atomically
 
 _HEADER = b"uopc code 1\n"
 _CHECKSUM_BYTES = 32
-_BLOCK = 4096  # The least room that a file takes.
-_SLACK = 8  # Trimming frees this fraction of the limit, and recurs once that has been written.
+_DISK_BLOCK = 4096  # The least space that a file takes.
+_SLACK = 8  # Trimming frees 1/8 of the limit, and runs again once that much has been written.
 _OLDEST_DRAFT_SECONDS = 3600
 # The folder may be one of the user's own, so only files with such names are ever removed.
-_OURS = {"code": r"[0-9a-f]{32,64}(-[a-z]+)?", "faults": r"[0-9a-f]{12}\.json"}
+_OWN_FILES = {"code": r"[0-9a-f]{32,64}(-[a-z]+)?", "faults": r"[0-9a-f]{12}\.json"}
 
 
 def read(key: str) -> bytes | None:
     try:
         entry = _path(key).read_bytes()
-    except (OSError, RuntimeError):  # RuntimeError: a "~" with no home to stand for.
+    except (OSError, RuntimeError):  # RuntimeError: a "~" with no home folder to expand to.
         return None
     data = entry[len(_HEADER) + _CHECKSUM_BYTES :]
     return data if entry.startswith(_HEADER + _checksum(key, data)) else None
@@ -37,17 +35,17 @@ def write(key: str, data: bytes) -> None:
 
 
 def account_for(nbytes: int) -> None:
-    """Notes a new file, and trims the cache when enough have come since the last time.
+    """Counts a new file, and trims the cache when enough has been written since the last trim.
 
-    All processes append a byte for each block to one tally, which takes no lock and no listing.
+    Every process appends a byte per disk block to one tally file, which needs no lock or listing.
     """
     folder, limit = settings.cache_folder(), settings.current().cache_mb << 20
     tally = folder / ".uopc-tally"
     with contextlib.suppress(OSError):  # If it is another user's, it is replaced.
         handle = os.open(tally, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         with open(handle, "ab", buffering=0) as file:
-            file.write(b"." * (_room(nbytes) // _BLOCK))
-            if file.tell() * _BLOCK <= limit // _SLACK:
+            file.write(b"." * (_on_disk(nbytes) // _DISK_BLOCK))
+            if file.tell() * _DISK_BLOCK <= limit // _SLACK:
                 return
     with contextlib.suppress(OSError):
         tally.unlink()  # First, so that what others write meanwhile counts towards the next time.
@@ -55,14 +53,14 @@ def account_for(nbytes: int) -> None:
 
 
 def _trim(folder: Path, most_bytes: int) -> None:
-    """Removes what was used longest ago. A reader that loses the race has a miss."""
+    """Removes the least recently used files. A reader that loses the race sees a miss."""
     files = []
-    for name, pattern in _OURS.items():
+    for name, pattern in _OWN_FILES.items():
         for path in (folder / name).glob("*"):
             with contextlib.suppress(OSError):
                 if re.fullmatch(pattern, path.name):
                     stat = path.stat()
-                    files.append((max(stat.st_atime, stat.st_mtime), _room(stat.st_size), path))
+                    files.append((max(stat.st_atime, stat.st_mtime), _on_disk(stat.st_size), path))
     excess = sum(size for _, size, _ in files) - most_bytes
     for _, size, path in sorted(files):
         if excess <= 0:
@@ -76,8 +74,8 @@ def _trim(folder: Path, most_bytes: int) -> None:
                 path.unlink()
 
 
-def _room(nbytes: int) -> int:
-    return nbytes + -nbytes % _BLOCK
+def _on_disk(nbytes: int) -> int:
+    return nbytes + -nbytes % _DISK_BLOCK
 
 
 def _path(key: str) -> Path:
@@ -85,5 +83,5 @@ def _path(key: str) -> Path:
 
 
 def _checksum(key: str, data: bytes) -> bytes:
-    """It covers the key, so an entry under the wrong name is a miss."""
+    """Covers the key too, so an entry under the wrong name is a miss."""
     return hashlib.sha256(key.encode() + b"\0" + data).digest()

@@ -1,6 +1,4 @@
-"""Memory on a device that is given by name, and copies between any two."""
-
-from __future__ import annotations
+"""Memory by the name of its device, and copies between any two devices. It loads no LLVM."""
 
 import contextlib
 import ctypes
@@ -9,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from uopc.runtime import memory as host
+from uopc.runtime.cpu import memory as host
+from uopc.runtime.cpu.memory import Memory
 from uopc.runtime.cuda import memory as cuda
 from uopc.runtime.cuda.memory import DeviceMemory
-from uopc.runtime.memory import Memory
 
 AnyMemory: TypeAlias = Memory | DeviceMemory
 MEMORY: dict[str, type[Memory] | type[DeviceMemory]] = {"CPU": Memory, "CUDA": DeviceMemory}
@@ -43,7 +41,7 @@ def copy_from_address(device: str, address: int, nbytes: int) -> AnyMemory:
 def host_bytes(
     device: str, address: int, nbytes: int, written: bool = False
 ) -> Iterator[np.ndarray[Any, Any]]:
-    """The bytes at an address, to be read or else `written` on the host."""
+    """A host array for the bytes at a device's address: to read, or if `written`, to fill."""
     if device == "CPU":
         yield np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
         return

@@ -1,18 +1,40 @@
-"""What the replays of every device have in common."""
+"""The launch list, which every device implements, and the parts of it that devices share.
 
-from __future__ import annotations
+A launch list is a sequence of steps, each a kernel launch or a check of a flag. It holds no
+addresses of buffers: each run brings a *table* of 64-bit words (addresses and scalars), and a
+step's arguments name slots of that table. So one list serves every run of a plan.
+"""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 
 class Argument(NamedTuple):
     """The word `table[slot] + offset`."""
 
     slot: int
-    offset: int
+    offset: int = 0
 
 
 class StopIfSet(NamedTuple):
-    """Stops the replay if the byte at the address `flag` is not zero."""
+    """A step that ends the run if the byte at the address `flag` is not zero."""
 
     flag: Argument
+
+
+class EntryPoint(NamedTuple):
+    """A kernel's function in its machine code, and the shape of its launch."""
+
+    symbol: str
+    grid: tuple[int, ...]  # Thread blocks on a GPU. On a CPU, one number: the tasks.
+    block: tuple[int, ...] = ()
+    shared_bytes: int = 0
+    scratch_bytes: int = 0  # For the whole grid on a GPU, and for each thread on a CPU.
+
+
+class LaunchList(Protocol):
+    def run(self, table: Sequence[int], start: int = 0, stop: int | None = None) -> int:
+        """Runs or queues `steps[start:stop]`. Returns the index of a check that fired, or -1."""
+
+    def time(self, table: Sequence[int], start: int, stop: int) -> float:
+        """Runs `steps[start:stop]`, which are all launches, and returns the seconds they took."""

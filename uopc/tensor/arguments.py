@@ -10,14 +10,17 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from uopc.dtype import INDEX
 from uopc.errors import ArgumentError, AxisError, ShapeError
-from uopc.ir.symbolic import as_dim
+from uopc.ir.symbolic import as_dim, maximum
 from uopc.ir.uop import Dim, Shape, UOp, upper
 from uopc.settings import current, device_name
+from uopc.tensor.sizes import at_most, lower, with_value
+from uopc.util.warn import warn
 
 Axes: TypeAlias = int | Sequence[int] | None
+ShapeLike: TypeAlias = "Dim | Sequence[Dim | None] | None"
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_MOST_ELEMENTS = 1 << 59  # So that a size in bytes fits a signed 64-bit word.
+_MAX_ELEMENTS = 1 << 59  # So that a size in bytes fits a signed 64-bit word.
 _SYNONYMS = (
     ("axis", "dim", "dims", "axes"),
     ("keepdim", "keepdims"),
@@ -55,6 +58,13 @@ def integer(op: str, name: str, value: Any) -> int:
         raise TypeError(f"{op}: {name} must be an integer, got {value!r}") from None
 
 
+def warn_if_trained(op: str, **numbers: Any) -> None:
+    """Warns if a tensor that requires a gradient is passed where only its number is used."""
+    for name, value in numbers.items():
+        if getattr(value, "requires_grad", False):
+            warn(f"{op}: {name} is read as a number, so it gets no gradient")
+
+
 def one_of(op: str, name: str, value: Any, *choices: Any) -> None:
     if value not in choices:
         listed = ", ".join(map(repr, choices))
@@ -62,7 +72,7 @@ def one_of(op: str, name: str, value: Any, *choices: Any) -> None:
 
 
 def axis_of(op: str, axis: int, shape: Shape, extra: int = 0) -> int:
-    """`axis` counted from the front. A 0-d tensor has the axis 0; `extra` axes are being added."""
+    """`axis` counted from the front, once `extra` axes are added. A 0-d tensor accepts axis 0."""
     axis, count = integer(op, "an axis", axis), max(len(shape) + extra, 1)
     if not -count <= axis < count:
         raise AxisError(
@@ -90,7 +100,7 @@ def unpacked(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(arguments[0])
 
 
-def one_pair_per_axis(items: Sequence[Any], rank: int) -> bool:
+def is_one_pair_per_axis(items: Sequence[Any], rank: int) -> bool:
     """None counts as a pair."""
     pairs = [item is None or (isinstance(item, Sequence) and len(item) == 2) for item in items]
     return len(pairs) == rank and all(pairs)
@@ -105,25 +115,17 @@ def dim_of(op: str, size: Any) -> Dim:
     return integer(op, "a size or position", size)
 
 
-def lower(size: Dim) -> int:
-    """The least that a size can be."""
-    return size if isinstance(size, int) else size.low
-
-
-def at_most(small: Dim, large: Dim) -> bool:
-    """Whether `small <= large`, whatever values their variables take."""
-    return lower(as_dim(large - small)) >= 0
-
-
 def shape_of(op: str, sizes: Sequence[Any]) -> Shape:
-    """A shape that memory could have, from `f(2, 3)` or `f((2, 3))`."""
+    """The checked shape that a user passed as `f(2, 3)` or `f((2, 3))`."""
     shape = tuple([dim_of(op, size) for size in unpacked(op, sizes)])
     elements = 1
     for size in shape:
         if lower(size) < 0:
-            raise ShapeError(f"{op}: sizes cannot be negative, got {shape}")
+            if not all(at_most(0, each) for each in shape):
+                raise ShapeError(f"{op}: sizes cannot be negative, got {with_value(shape)}")
+            return shape_of(op, [maximum(each, 0) for each in shape])
         elements *= max(upper(size), 1)
-    if elements > _MOST_ELEMENTS:
+    if elements > _MAX_ELEMENTS:
         raise ShapeError(f"{op}: the shape {shape} has too many elements to address")
     return shape
 
@@ -136,13 +138,13 @@ def fixed(op: str, sizes: Sequence[Dim]) -> tuple[int, ...]:
     return numbers
 
 
-def resized(shape: Shape, axis: int, *sizes: Dim) -> Shape:
-    """`shape` with `sizes` in place of one axis."""
+def replace_axis(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    """`shape` with one axis replaced by `sizes`. With no sizes, the axis is removed."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def broadcast(op: str, *shapes: Shape) -> Shape:
-    """The shape that all of `shapes` stretch to."""
+    """The shape that all of `shapes` broadcast to."""
     result: Shape = ()
     for shape in shapes:
         if shape == result or not shape:
@@ -162,8 +164,15 @@ def broadcast(op: str, *shapes: Shape) -> Shape:
     return result
 
 
-def check_stretches(op: str, shape: Shape, target: Shape) -> None:
-    """Raises unless `shape` broadcasts to exactly `target`."""
+def try_broadcast(*shapes: Shape) -> Shape | None:
+    """`broadcast`, or None if it fails, for callers that raise an error of their own."""
+    try:
+        return broadcast("", *shapes)
+    except ShapeError:
+        return None
+
+
+def check_broadcasts_to(op: str, shape: Shape, target: Shape) -> None:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     if len(shape) > len(target) or any(old != new and old != 1 for old, new in pairs):
         raise ShapeError(
@@ -176,5 +185,5 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
 
 
 def device_of(device: str | None) -> str:
-    """The name of a device, in its one spelling. None means the default."""
+    """The canonical name of a device. None means the default device."""
     return current().dev if device is None else device_name(device)

@@ -1,78 +1,89 @@
-"""What a tensor is: a storage or a view of one, and its place in the record for gradients."""
+"""What a tensor is made of: a storage, perhaps a view of it, and a node on the autograd tape.
+
+A `Storage` holds the current value, which is a lazy graph until `realize` computes it. A view
+shares its base's storage, and adds a chain of movement ops that is applied on every read. A write
+replaces the storage's value, so graphs that were built earlier keep the version that they read.
+
+Every operation comes down to `_apply` (a new value), `_viewed` (a new view) or `_write`. Each first
+swaps the tensor for its tracer if `jit` is tracing, and then extends the tape (`autograd/tape.py`).
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from uopc.dtype import DType
 from uopc.engine.realize import realize
-from uopc.engine.state import Era, Storage, run_with_next_realize
+from uopc.engine.storage import LOCK, MutationEpoch, Storage, run_with_next_realize
 from uopc.engine.transfer import transferred
 from uopc.errors import DeviceError, DTypeError, GradientError, JitError, ShapeError
-from uopc.ir import graph
+from uopc.ir import dag
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.uop import Shape, UOp, const
 from uopc.tensor import layout
-from uopc.tensor.autograd import GradientRule, Node, ancestry, live_leaves, mode, user_line
+from uopc.tensor.autograd.tape import GradientRule, GradNode, ancestry, live_leaves, mode, user_line
 
 
 class Core:
     """The state of a tensor. Families of operations derive from it, and `Tensor` from them."""
 
     __slots__ = (
-        "__dict__", "__weakref__", "_cut", "_grad", "_node", "_parent", "_requires_grad",
-        "_storage", "_trace", "_view",
+        "__dict__", "__weakref__", "_bits_as", "_detached", "_grad", "_node", "_parent",
+        "_requires_grad", "_storage", "_trace", "_view",
     )  # fmt: skip
 
     _storage: Storage  # Shared with the parent, in a view.
-    _parent: Self | None  # What this is a view of: a base, or a view that is cut.
-    _view: UOp | None  # Movements of a HOLE with the parent's shape.
-    _cut: bool  # A view with a record of its own, as `detach` makes.
-    _node: Node | None
+    _parent: Self | None  # What this is a view of: a base, or a detached view of one.
+    _view: UOp | None  # Movement ops on a HOLE, which stands for the parent.
+    _bits_as: DType | None  # The dtype of a view that includes a bitcast.
+    _detached: bool  # Whether this view has its own tape, instead of its parent's.
+    _node: GradNode | None
     _requires_grad: bool | None
     _grad: Any
-    _trace: Any  # The trace of `jit` in which it was made.
+    _trace: Any  # The `jit` trace in which this tensor was made, if any.
 
-    def _become(self, storage: Storage, node: Node | None) -> None:
+    def _init(self, storage: Storage, node: GradNode | None) -> None:
         self._storage, self._node, self._trace = storage, node, mode.trace
-        self._parent = self._view = self._requires_grad = self._grad = None
-        self._cut = False
+        self._parent = self._view = self._bits_as = self._requires_grad = self._grad = None
+        self._detached = False
         if self._trace is not None:
-            self._trace.made.append(weakref.ref(self))
+            self._trace.created.append(weakref.ref(self))
 
     @classmethod
-    def _on(cls, device: str, value: UOp, node: Node | None = None, resident: bool = False) -> Self:
-        """A tensor that shares `node` without owning it. With none, it is a constant.
+    def _on(
+        cls, device: str, value: UOp, node: GradNode | None = None, owns_buffer: bool = False
+    ) -> Self:
+        """A tensor with the history `node`, which it does not own. With no node, it is a constant.
 
-        If `resident`, it owns the BUFFER `value`.
+        If `owns_buffer`, `value` is a BUFFER that writes to the tensor may overwrite.
         """
         tensor = object.__new__(cls)
-        tensor._become(Storage(value, device, resident), node)
+        tensor._init(Storage(value, device, owns_buffer), node)
         return tensor
 
-    def _wrap(self, value: UOp, node: Node | None = None, resident: bool = False) -> Self:
-        """`_on` this tensor's device."""
+    def _wrap(self, value: UOp, node: GradNode | None = None, owns_buffer: bool = False) -> Self:
+        """Like `_on`, on this tensor's device."""
         tensor = object.__new__(type(self))
-        tensor._become(Storage(value, self._storage.device, resident), node)
+        tensor._init(Storage(value, self._storage.device, owns_buffer), node)
         return tensor
 
     @classmethod
-    def _leaf_on(cls, device: str, value: UOp, resident: bool = False) -> Self:
-        """A new tensor with no history."""
+    def _leaf_on(cls, device: str, value: UOp, owns_buffer: bool = False) -> Self:
+        """A new leaf of the tape."""
         value.origin = value.origin or user_line()
-        tensor = cls._on(device, value, None, resident)
-        tensor._own(Node())
+        tensor = cls._on(device, value, None, owns_buffer)
+        tensor._set_grad_node(GradNode())
         return tensor
 
     def _leaf(self, value: UOp) -> Self:
         return self._leaf_on(self.device, value)
 
-    def _own(self, node: Node | None) -> None:
+    def _set_grad_node(self, node: GradNode | None) -> None:
         if self._node is not None and self._node.tensor is self:
             self._node.owner = None
-        if node is None or not self._storage.value.dtype.is_float:
+        if node is None or not self.dtype.is_float:
             self._node = None
         else:
             self._node, node.owner = node, weakref.ref(self)
@@ -87,7 +98,7 @@ class Core:
     @property
     def dtype(self) -> DType:
         """The type of the elements."""
-        return self._storage.value.dtype
+        return self._bits_as or self._storage.value.dtype
 
     @property
     def device(self) -> str:
@@ -99,24 +110,24 @@ class Core:
         """The graph of the tensor's present value. Opaque."""
         return self._read()[0]
 
-    def _local(self) -> Self:
-        """This tensor, or its stand-in if a trace that did not make it is running."""
+    def _traced(self) -> Self:
+        """This tensor, or its tracer if a trace that did not make it is running."""
         if (trace := mode.trace) is None or self._trace is trace:
             return self
-        stand_in: Self = trace.capture(self)
-        return stand_in
+        tracer: Self = trace.tracer_for(self)
+        return tracer
 
-    def _read(self) -> tuple[UOp, Node | None]:
-        """The value as it is now, and how it was made."""
-        this = self._local()
+    def _read(self) -> tuple[UOp, GradNode | None]:
+        """The current value, and its node on the tape."""
+        this = self._traced()
         if this._parent is None or this._view is None:
             return this._storage.read(), this._node
         base, parent = this._parent._read()
-        value = graph.apply_view(this._view, base)
-        if this._cut or parent is None:
+        value = dag.apply_view(this._view, base)
+        if this._detached or parent is None:
             return value, this._node
         view = this._view
-        node = Node((parent,), lambda grad, *_: [grad._unview(view)], (base,), value)
+        node = GradNode((parent,), lambda grad, *_: [grad._unview(view)], (base,), value)
         node.owner = weakref.ref(this)
         return value, node
 
@@ -141,120 +152,139 @@ class Core:
         result = self._wrap(value)
         if rule is not None and mode.recording and value.dtype.is_float:
             has_history = any(parents)
-            result._own(Node(parents, rule, values, value) if has_history else None)
+            result._set_grad_node(GradNode(parents, rule, values, value) if has_history else None)
         return result
 
     def _on_one_device(self, *others: Any) -> list[Self]:
-        """These tensors on the GPU. As in PyTorch, only a 0-d one gets there by itself."""
+        """These tensors on the GPU. As in PyTorch, only 0-d ones are moved implicitly."""
         tensors: list[Self] = [self, *others]
-        away = next(tensor for tensor in tensors if tensor.device != "CPU")
+        gpu = next(tensor.device for tensor in tensors if tensor.device != "CPU")
         for tensor in tensors:
             if tensor.device == "CPU" and tensor.shape:
                 raise DeviceError(
-                    f"an operation at {user_line()} has tensors on both CPU and {away.device}: "
-                    f"move one with .to({away.device!r}) or .to('CPU')"
+                    f"an operation at {user_line()} has tensors on both CPU and {gpu}: "
+                    f"move one with .to({gpu!r}) or .to('CPU')"
                 )
-        return [tensor._to(away.device) for tensor in tensors]
+        return [tensor._to(gpu) for tensor in tensors]
 
     def _to(self, device: str) -> Self:
         """A copy on `device` through which gradients flow, or this very tensor if it is there."""
-        if (source := self._local().device) == device:
+        if (source := self._traced().device) == device:
             return self
         value, node = self._read()
         moved = transferred(value, source, device)
         result = self._on(device, moved, None, moved.op is Ops.BUFFER)
         if node is not None and mode.recording:
-            shaped = graph.empty(value.shape, value.dtype)
-            result._own(Node((node,), lambda grad, *_: [grad._to(source)], (), shaped))
+            shaped = dag.empty(value.shape, value.dtype)
+            node = GradNode((node,), lambda grad, *_: [grad._to(source)], (), shaped)
+            result._set_grad_node(node)
         return result
 
     def _viewed(self, move: Any) -> Self:
         """The view `move(hole)`, which reads and writes this tensor's elements."""
-        this = self._local()
-        if not mode.recording and not (this._cut and this._node is None):
+        this = self._traced()
+        if not mode.recording and not (this._detached and this._node is None):
             this = this.detach()
-        parent, inner = this, graph.hole(this.shape, this.dtype)
-        if this._parent is not None and this._view is not None and not this._cut:
+        parent, inner = this, dag.hole(this.shape, this.dtype)
+        if this._parent is not None and this._view is not None and not this._detached:
             parent, inner = this._parent, this._view
         return parent._new_view(move(inner), cut=False)
 
     def _new_view(self, view: UOp, cut: bool) -> Self:
+        """If `cut`, the view is detached."""
         tensor = object.__new__(type(self))
-        tensor._become(self._storage, None)
-        tensor._cut = cut
+        tensor._init(self._storage, None)
+        tensor._detached = cut
         tensor._attach(self, view)
         return tensor
 
     def _attach(self, parent: Self, view: UOp) -> None:
-        """Makes this `view` of `parent`, whose record it reaches in one step."""
-        if parent._parent is not None and parent._view is not None and not parent._cut:
-            view, parent = graph.apply_view(view, parent._view), parent._parent
+        """Makes this tensor `view` of `parent`. A view of a view is composed into one."""
+        if parent._parent is not None and parent._view is not None and not parent._detached:
+            view, parent = dag.apply_view(view, parent._view), parent._parent
         self._parent, self._view, self._storage = parent, view, parent._storage
+        is_bitcast = view.dtype is not parent.dtype and layout.has_a_bitcast(view)
+        self._bits_as = view.dtype if is_bitcast else parent._bits_as
 
     @property
-    def _recorder(self) -> Self:
-        """The tensor that holds this one's record: itself, or what it is a view of."""
-        return self if self._parent is None or self._cut else self._parent
+    def _grad_owner(self) -> Self:
+        """The tensor that holds this one's tape: itself, or what it is a view of."""
+        return self if self._parent is None or self._detached else self._parent
 
     def _base_and_view(self) -> tuple[Self, UOp]:
         """The tensor that owns the storage, and this one as a view of it."""
         if self._parent is None or self._view is None:
-            return self, graph.hole(self.shape, self.dtype)
+            return self, dag.hole(self.shape, self.dtype)
         base, view = self._parent._base_and_view()
-        return base, self._view if base is self._parent else graph.apply_view(self._view, view)
+        return base, self._view if base is self._parent else dag.apply_view(self._view, view)
+
+    def _strided_view(self) -> UOp:
+        """This tensor as a view, whose strides are those that it would have without `jit`."""
+        base, view = self._traced()._base_and_view()
+        return view if mode.trace is None else mode.trace.with_real_strides(base, view)
+
+    def _copy_unless(
+        self, test: layout.LayoutTest, view: UOp, copy: Callable[[], Self]
+    ) -> Self | None:
+        """`copy()`, or None if the strides of `view` pass the test, so that no copy is needed."""
+        if test(view):
+            return None
+        if (is_symbolic := layout.is_symbolic(view)) and layout.holds_now(test, view):
+            return None
+        result = copy()
+        if is_symbolic and mode.trace is not None:  # At other sizes it may be a view.
+            mode.trace.note_copy(test, view, self._traced(), result)
+        return result
 
     def detach(self) -> Self:
         """The same elements, through which no gradient flows."""
-        base, view = self._local()._base_and_view()
+        base, view = self._traced()._base_and_view()
         detached = base._new_view(view, cut=True)
         detached._requires_grad = False
         return detached
 
     def _write(self, source: Core) -> None:
         """Gives the elements new values, of the same shape and type, from this line on."""
-        this = self._local()
+        this = self._traced()
         base, view = this._base_and_view()
         value, node = source._to(this.device)._read()
         if layout.overlaps(view):
             raise ShapeError(
-                "cannot write to a view in which several elements share one place, "
+                "cannot write to a view in which several elements share one place in memory, "
                 "as after expand: clone() it first"
             )
-        storage, history = base._storage, this._recorder._node
-        if history and history.rule and not (history.tracked or storage.is_pending):
-            history.drop()  # Its value has been computed, and a chain of writes has to stay flat.
-        new = graph.update(base._read()[0], value, view)
-        new.origin = new.origin or user_line()
-        storage.write(new)
+        storage = base._storage
+        with LOCK:  # Another thread may be computing this very storage, for an equal expression.
+            history = this._grad_owner._node
+            if history and history.rule and not (history.tracked or storage.is_pending):
+                history.drop()  # Or a loop of writes would grow the tape forever.
+            new = dag.update(base._read()[0], value, view)
+            new.origin = new.origin or user_line()
+            storage.write(new)
         if mode.trace is None:
             run_with_next_realize(storage)
         if mode.recording:
-            this._record(node)
+            this._record_write(node)
 
-    def _record(self, written: Node | None) -> None:
-        """Notes that this tensor's elements now have the history `written`."""
-        if self._parent is None or self._view is None or self._cut:
-            self._record_write(graph.hole(self.shape, self.dtype), written)
-        else:
-            self._parent._record_write(self._view, written)
-
-    def _record_write(self, view: UOp, written: Node | None) -> None:
-        """Continues this tensor's record past a write to `view` of it."""
-        if self._requires_grad or not self.dtype.is_float or self._stays_a_leaf(written):
+    def _record_write(self, written: GradNode | None) -> None:
+        """Adds to the tape a write of this tensor's elements, from a value with this history."""
+        owner = self._grad_owner
+        if owner._requires_grad or not owner.dtype.is_float or owner._stays_a_leaf(written):
             return
+        view: Any = dag.hole(self.shape, self.dtype) if owner is self else self._view
 
         def rule(grad: Self, *_: Self) -> Sequence[Self]:
-            zeros = grad._wrap(graph.expand(const(0, grad.dtype), view.shape))
+            zeros = grad._wrap(dag.expand(const(0, grad.dtype), view.shape))
             kept = grad._apply(lambda g: g, lambda g, *_: [g])
-            kept._viewed(lambda hole: graph.apply_view(view, hole))._write(zeros)
-            return kept, grad._viewed(lambda hole: graph.apply_view(view, hole))
+            kept._viewed(lambda hole: dag.apply_view(view, hole))._write(zeros)
+            return kept, grad._viewed(lambda hole: dag.apply_view(view, hole))
 
-        covers = all(step.op in (Ops.RESHAPE, Ops.PERMUTE) for step in graph.view_steps(view))
-        value = graph.empty(self.shape, self.dtype)  # The rule reads no value, so none is saved.
-        self._own(Node((None if covers else self._node, written), rule, (), value))
+        covers = all(move.op in (Ops.RESHAPE, Ops.PERMUTE) for move in dag.view_steps(view))
+        value = dag.empty(owner.shape, owner.dtype)  # The rule reads no value, so none is saved.
+        owner._set_grad_node(GradNode((None if covers else owner._node, written), rule, (), value))
 
-    def _stays_a_leaf(self, written: Node | None) -> bool:
-        """Whether a write of a value with this history leaves a leaf a leaf, as an update does."""
+    def _stays_a_leaf(self, written: GradNode | None) -> bool:
+        """Whether a leaf stays one after this write, as it does in `w -= lr * w.grad`."""
         if self._node is not None and (self._node.tracked or not self._node.is_leaf):
             return False
         if written is not None and written.tracked:
@@ -264,10 +294,10 @@ class Core:
     @property
     def requires_grad(self) -> bool | None:
         """True if a gradient is asked for, False if it is refused, and None if neither."""
-        this = self._local()
+        this = self._traced()
         if this._requires_grad is not None and (this._node is None or this._node.is_leaf):
             return this._requires_grad
-        if this._parent is not None and not this._cut:
+        if this._parent is not None and not this._detached:
             return this._parent.requires_grad
         if this._node is None:
             return None if this.dtype.is_float else False
@@ -275,7 +305,7 @@ class Core:
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool | None) -> None:
-        this = self._local()
+        this = self._traced()
         if wanted and not this.dtype.is_float:
             raise DTypeError(f"requires_grad: only floats have gradients, not {this.dtype}")
         if not this._is_leaf and this.requires_grad:
@@ -283,38 +313,38 @@ class Core:
                 return
             raise GradientError("requires_grad: this tensor is not a leaf: use detach() instead")
         if this._parent is not None:
-            (this._parent, this._view), this._cut = this._base_and_view(), True
+            (this._parent, this._view), this._detached = this._base_and_view(), True
         if wanted is False:
-            this._own(None)
+            this._set_grad_node(None)
         elif this._node is None or not this._node.is_leaf or this._node.tensor is not this:
-            this._own(Node())
+            this._set_grad_node(GradNode())
         if this._node is not None and this._node.tracked != bool(wanted):
             this._node.tracked = bool(wanted)
-            Era.end()  # Tensors over other storages may share the node.
+            MutationEpoch.bump()  # Tensors over other storages may share the node.
         this._requires_grad = None if wanted is None else bool(wanted)
         this._storage.note_change()
 
     @property
     def _is_leaf(self) -> bool:
-        if self._parent is not None and not self._cut:
+        if self._parent is not None and not self._detached:
             return False
         return self._node is None or self._node.is_leaf
 
     def realize(self, *others: Core) -> Self:
         """Computes this tensor and `others` now, together. Results do not depend on it."""
-        tensors: list[Core] = [self._local(), *[other._local() for other in others]]
-        # Records go first, since the old versions that they save would have to be copied.
-        behind = [earlier for tensor in tensors for earlier in tensor._recorder._drop_record()]
+        tensors: list[Core] = [self._traced(), *[other._traced() for other in others]]
+        # Tapes are dropped first, or the old versions that they save would have to be copied.
+        ancestors = [earlier for tensor in tensors for earlier in tensor._grad_owner._drop_tape()]
         if mode.trace is None:
-            _drop_computed(behind)
+            _drop_tapes_if_computed(ancestors)
             realize([tensor._storage for tensor in tensors])
-            _drop_computed(behind)
+            _drop_tapes_if_computed(ancestors)
         return self
 
-    def _drop_record(self) -> list[Core]:
-        """Lets go of a history that no gradient was asked of, so that loops stay flat.
+    def _drop_tape(self) -> list[Core]:
+        """Drops a tape on which no leaf requires a gradient, or a loop would grow it forever.
 
-        Returns the live results in that history.
+        Returns the intermediate tensors of that tape that are still alive.
         """
         node = self._node
         if node is None or node.rule is None or node.tracked:
@@ -329,11 +359,11 @@ class Core:
                 return []
             else:
                 leaves.append(earlier)
-        self._own(Node(tuple(leaves)))
+        self._set_grad_node(GradNode(tuple(leaves)))
         return results
 
-    def _computed(self) -> UOp:
-        """The value, over a buffer. Hold `engine.state.LOCK` from here until it is copied."""
+    def _realized_value(self) -> UOp:
+        """The value as a BUFFER or a view of one. Hold `LOCK` from here until it is copied."""
         if mode.trace is not None:
             raise JitError(
                 f"a jitted function cannot read a tensor's value, as it does at {user_line()}: "
@@ -342,11 +372,11 @@ class Core:
         self.realize()
         if self._view is None:
             return self._storage.value
-        return graph.apply_view(self._base_and_view()[1], self._storage.read())
+        return dag.apply_view(self._base_and_view()[1], self._storage.read())
 
 
 def _is_built_again(value: UOp, inputs: Sequence[UOp]) -> bool:
-    """Whether it is work that an earlier line also asked for, and that has had its run."""
+    """Whether an earlier line built and computed this interned value, so its origin is stale."""
     while value.op in MOVEMENT and value not in inputs:
         value = value.src[0]
     if value.memo is None or not value.memo.evaluated:
@@ -359,7 +389,7 @@ def _is_built_again(value: UOp, inputs: Sequence[UOp]) -> bool:
     return True
 
 
-def _drop_computed(tensors: Sequence[Core]) -> None:
+def _drop_tapes_if_computed(tensors: Sequence[Core]) -> None:
     for tensor in tensors:
-        if tensor._storage.resident is not None:
-            tensor._drop_record()
+        if tensor._storage.buffer is not None:
+            tensor._drop_tape()

@@ -1,73 +1,117 @@
-"""Where the elements of a view lie in its base."""
+"""The strides and offset of a view, which is a chain of movement ops on a HOLE.
 
-from __future__ import annotations
+Strides decide whether `reshape` and `contiguous` give a view or a copy, so they follow the values
+of symbolic sizes. Memory is laid out by their bounds instead, which only `address_in_base` sees.
+"""
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
-from uopc.ir.graph import view_steps
+from uopc.ir.dag import view_steps
 from uopc.ir.ops import Ops
-from uopc.ir.symbolic import evaluate
-from uopc.ir.uop import Shape, UOp, upper
+from uopc.ir.symbolic import evaluate, product
+from uopc.ir.uop import Dim, Shape, UOp, capacity, upper
+
+# In elements. None where no strides can describe a view, so that PyTorch would have copied.
+Strides: TypeAlias = "Shape | None"
+LayoutTest: TypeAlias = Callable[[UOp], bool]
 
 # Remembered, so that a long chain of views takes linear time to make.
-_strides: WeakKeyDictionary[UOp, list[int] | None] = WeakKeyDictionary()
+_strides: WeakKeyDictionary[UOp, Strides] = WeakKeyDictionary()
 
 
-def row_major(shape: Shape) -> list[int]:
-    strides = [1] * len(shape)
+class _BaseStrides(NamedTuple):
+    """The argument of a HOLE whose base is not dense."""
+
+    strides: Strides
+
+
+def strided_hole(like: UOp, strides: Strides) -> UOp:
+    return UOp(Ops.HOLE, like.dtype, (), _BaseStrides(strides), like.shape)
+
+
+def row_major(shape: Shape) -> Shape:
+    strides: list[Dim] = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * upper(shape[axis])
-    return strides
+        strides[axis - 1] = product([strides[axis], shape[axis]])
+    return tuple(strides)
 
 
-def strides_of(view: UOp) -> list[int] | None:
-    """The strides of a view in elements, or None if a reshape in it would have to copy."""
-    steps = []
+def strides_of(view: UOp) -> Strides:
+    """The strides that hold for every value of the view's Variables."""
+    moves = []
     while view.op is not Ops.HOLE and view not in _strides:
-        steps.append(view)
+        moves.append(view)
         view = view.src[0]
-    strides = row_major(view.shape) if view.op is Ops.HOLE else _strides[view]
-    for step in reversed(steps):
-        strides = _strides[step] = None if strides is None else _after(step, strides)
+    if view.op is not Ops.HOLE:
+        strides = _strides[view]
+    else:
+        strides = row_major(view.shape) if view.arg is None else view.arg.strides
+    for move in reversed(moves):
+        strides = _strides[move] = None if strides is None else _strides_after(move, strides)
     return strides
 
 
-def _after(step: UOp, strides: list[int]) -> list[int] | None:
-    before = step.src[0].shape
-    if step.op is Ops.PERMUTE:
-        return [strides[axis] for axis in step.arg.order]
-    if step.op is Ops.EXPAND:
-        return [s * (old == new) for s, old, new in zip(strides, before, step.shape, strict=True)]
-    if step.op is Ops.SLICE:
-        return [stride * by for stride, by in zip(strides, step.arg.steps, strict=True)]
-    if step.op is Ops.WINDOW:
-        axis, by, dilation = step.arg
-        return [*strides[:axis], strides[axis] * by, *strides[axis + 1 :], strides[axis] * dilation]
-    return _reshaped(before, strides, step.shape) if step.op is Ops.RESHAPE else None
+def _strides_after(move: UOp, strides: Shape) -> Strides:
+    before = move.source.shape
+    if move.op is Ops.PERMUTE:
+        return tuple([strides[axis] for axis in move.arg.order])
+    if move.op is Ops.EXPAND:
+        sizes = zip(strides, before, move.shape, strict=True)
+        return tuple([stride if old == new else 0 for stride, old, new in sizes])
+    if move.op is Ops.SLICE:
+        return tuple(map(product, zip(strides, move.arg.steps, strict=True)))
+    if move.op is Ops.WINDOW:
+        axis, hop, dilation = move.arg
+        along, within = product([strides[axis], hop]), product([strides[axis], dilation])
+        return (*strides[:axis], along, *strides[axis + 1 :], within)
+    if move.op is Ops.BITCAST:
+        return _bitcast_strides(move, strides)
+    return _reshape_strides(before, strides, move.shape)
 
 
-def _reshaped(before: Shape, strides: list[int], after: Shape) -> list[int] | None:
+def _bitcast_strides(move: UOp, strides: Shape) -> Strides:
+    old, new = move.source.dtype.itemsize, move.dtype.itemsize
+    if old == new:
+        return strides
+    outer = [stride * old for stride in strides[:-1] if isinstance(stride, int)]
+    if strides[-1] != 1 or len(outer) < len(strides) - 1 or any(nbytes % new for nbytes in outer):
+        return None
+    return (*[nbytes // new for nbytes in outer], 1)
+
+
+def _reshape_strides(before: Shape, strides: Shape, after: Shape) -> Strides:
     if 0 in before:
         return row_major(after)
-    runs: list[tuple[int, int]] = []  # The size and stride of each evenly spaced stretch.
-    for size, stride in zip(map(upper, before), strides, strict=True):
-        if size > 1 and runs and runs[-1][1] == size * stride:
-            runs[-1] = (runs[-1][0] * size, stride)
-        elif size > 1:
+    runs: list[tuple[Dim, Dim]] = []  # The size and stride of each group of mergeable axes.
+    for size, stride in zip(before, strides, strict=True):
+        if size != 1 and runs and runs[-1][1] == product([size, stride]):
+            runs[-1] = (product([runs[-1][0], size]), stride)
+        elif size != 1:
             runs.append((size, stride))
-    result, left, stride = [], 1, 1
-    for size in map(upper, reversed(after)):
-        if left == 1 and runs:
-            left, stride = runs.pop()
-        if left % size:
-            return None
-        result.append(stride)
-        left, stride = left // size, stride * size
-    return result[::-1]
+    if len(runs) == 1:  # Any shape fits, even if only the values show that the counts are equal.
+        return tuple([product([runs[0][1], stride]) for stride in row_major(after)])
+    result: list[Dim] = []
+    taken: Dim = 1  # Of the last run. Each new axis has to lie within one run.
+    for size in reversed(after):
+        result.append(product([runs[-1][1], taken]) if runs else 1)
+        if runs and (taken := product([taken, size])) == runs[-1][0]:
+            runs.pop()
+            taken = 1
+    return None if runs else tuple(result[::-1])
+
+
+def has_a_bitcast(view: UOp) -> bool:
+    return any(move.op is Ops.BITCAST for move in view_steps(view))
+
+
+def has_strides(view: UOp) -> bool:
+    return strides_of(view) is not None
 
 
 def is_dense(view: UOp) -> bool:
-    """Whether the view is one unbroken stretch of its base, in order."""
+    """Whether the view is contiguous and row-major in its base."""
     strides = strides_of(view)
     return strides is not None and all(
         size == 1 or stride == dense
@@ -75,24 +119,79 @@ def is_dense(view: UOp) -> bool:
     )
 
 
+def _chain(view: UOp) -> list[UOp]:
+    """The HOLE of a view, and then its movement ops."""
+    moves = view_steps(view)
+    return [moves[0].source if moves else view, *moves]
+
+
+def is_symbolic(view: UOp) -> bool:
+    hole = (chain := _chain(view))[0]
+    base = hole.arg and hole.arg.strides
+    return any(UOp in map(type, sizes) for sizes in [base or (), *[move.shape for move in chain]])
+
+
+def _with_sizes(view: UOp, size_of: Callable[[Dim], int]) -> UOp:
+    """The view with each symbolic size replaced by the int `size_of(size)`."""
+    hole, *moves = _chain(view)
+    base = hole.arg and _BaseStrides(hole.arg.strides and tuple(map(size_of, hole.arg.strides)))
+    view = UOp(Ops.HOLE, hole.dtype, (), base, tuple(map(size_of, hole.shape)))
+    for move in moves:
+        shape = tuple(map(size_of, move.shape))
+        view = UOp(move.op, move.dtype, (view, *move.src[1:]), move.arg, shape)
+    return view
+
+
+def holds_now(test: LayoutTest, view: UOp, values: Mapping[UOp, int] | None = None) -> bool:
+    """Whether a view passes `test` at the present values of its sizes, if they have any."""
+    try:
+        return test(_with_sizes(view, lambda size: evaluate(size, values)))
+    except ValueError:
+        return False
+
+
 def offset_of(view: UOp) -> int:
-    """The place of the first element of a view that has strides."""
+    """The byte offset of the first element, in a view that has strides and concrete sizes."""
     offset = 0
-    for step in view_steps(view):
-        if step.op is Ops.SLICE:
-            strides = strides_of(step.src[0]) or []
-            starts = map(evaluate, step.src[1:])
-            offset += sum(start * stride for start, stride in zip(starts, strides, strict=True))
+    for move in view_steps(view):
+        if move.op is Ops.SLICE:
+            starts = zip(move.src[1:], strides_of(move.source) or (), strict=True)
+            offset += move.dtype.itemsize * sum(evaluate(at) * evaluate(by) for at, by in starts)
     return offset
+
+
+def address_in_base(view: UOp) -> int | None:
+    """The offset in bytes at which the base's memory can serve as a buffer for the view, if any."""
+    if not is_symbolic(view):
+        return offset_of(view) if is_dense(view) else None
+    hole, *moves = _chain(view)
+    if any(move.op is Ops.RESHAPE and _regroups_padding(move) for move in moves):
+        return None
+    if not is_dense(largest := _with_sizes(view, upper)):
+        return None
+    offset = offset_of(largest)
+    # A kernel may read as far as the bounds of the sizes, and then discard what it has read.
+    end = offset + capacity(view.shape) * view.dtype.itemsize
+    return offset if end <= capacity(hole.shape) * hole.dtype.itemsize else None
+
+
+def _regroups_padding(reshape: UOp) -> bool:
+    """Every symbolic axis but the outermost is padded to its bound in memory."""
+    before, after = (without_ones(node.shape) for node in (reshape.source, reshape))
+    return before != after and UOp in map(type, (*before[1:], *after[1:]))
+
+
+def without_ones(shape: Shape) -> Sequence[Dim]:
+    return [size for size in shape if size != 1]
 
 
 def overlaps(view: UOp) -> bool:
     """Whether two elements of the view may be one element of its base."""
-    for step in view_steps(view):
-        if step.op is Ops.EXPAND:
+    for move in view_steps(view):
+        if move.op is Ops.EXPAND:
             return True
-        if step.op is Ops.WINDOW and step.shape[step.arg.axis] != 1:
-            reach = (upper(step.shape[-1]) - 1) * step.arg.dilation
-            if reach >= step.arg.step:
+        if move.op is Ops.WINDOW and move.shape[move.arg.axis] != 1:
+            extent = (upper(move.shape[-1]) - 1) * move.arg.dilation
+            if extent >= move.arg.step:
                 return True
     return False

@@ -1,7 +1,5 @@
 """Symbolic sizes."""
 
-from __future__ import annotations
-
 import operator
 
 from uopc.ir.symbolic import variable

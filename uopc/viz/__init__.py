@@ -3,16 +3,14 @@
 Classes and drawings are named as text, so that none is imported until a notebook shows it.
 """
 
-from __future__ import annotations
-
 import functools
-import importlib
+import pkgutil
 
-from uopc.engine.shell import running_shell
+from uopc.engine.observe.format import running_shell
 
 # A class, by the module that defines it, and the function that gives its HTML.
 DRAWINGS = {
-    "uopc.engine.records.ExplanationData": "uopc.viz.notebook:explanation_html",
+    "uopc.engine.observe.records.ExplanationData": "uopc.viz.notebook:explanation_html",
     "uopc.graph.program.Graph": "uopc.viz.programs:graph_html",
     "uopc.graph.program.Program": "uopc.viz.programs:program_html",
     "uopc.ir.kernel.Kernel": "uopc.viz.kernels:kernel_html",
@@ -31,5 +29,4 @@ def register_drawings() -> None:
 
 
 def _draw(function: str, value: object) -> str:
-    module, name = function.split(":")
-    return str(getattr(importlib.import_module(module), name)(value))
+    return str(pkgutil.resolve_name(function)(value))

@@ -1,7 +1,5 @@
 """Draws a directed acyclic graph as SVG, in layers from top to bottom."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -33,19 +31,15 @@ def dag_svg(
     """`edges` lead from a source to its reader. A layer has about `wide` boxes at most."""
     numbers = {key: number for number, key in enumerate(boxes)}
     arrows = list(dict.fromkeys((numbers[source], numbers[reader]) for source, reader in edges))
-    texts = [
-        [shortened(line, _LONGEST_LINE) for line in (box.title, *box.lines)]
-        for box in boxes.values()
-    ]
+    full_texts = [(box.title, *box.lines) for box in boxes.values()]
+    texts = [[shortened(line, _LONGEST_LINE) for line in lines] for lines in full_texts]
     widths = [max(map(len, lines)) * _CHARACTER + 2 * _PADDING for lines in texts]
     height = max(map(len, texts), default=1) * _LINE + _PADDING
     longest = len(boxes) if len(boxes) <= _ALWAYS_ROUTED else _LONGEST_ROUTE
     layout = lay_out(widths, arrows, wide, longest)
     shapes = [_arrow(arrow, layout, height) for arrow in arrows]
-    for number, box in enumerate(boxes.values()):
-        shapes.append(
-            _box(box, number, texts[number], layout.places[number], widths[number], height)
-        )
+    for n, box in enumerate(boxes.values()):
+        shapes.append(_box(box, n, texts[n], layout.points[n], widths[n], height))
     size = round(layout.width), max(layout.depth * (height + _GAP) - _GAP, 0) + 2
     return tag(
         "svg", *shapes, class_="dag", width=size[0], height=size[1], role="img", aria_label=label,
@@ -69,7 +63,7 @@ def _box(box: Box, number: int, lines: list[str], at: Point, width: float, heigh
 
 
 def _arrow(arrow: tuple[int, int], layout: Layout, height: int) -> Html:
-    first, last = (layout.places[end] for end in arrow)
+    first, last = (layout.points[end] for end in arrow)
     route = layout.routes.get(arrow)
     x, y = first.x, first.layer * (height + _GAP) + height
     path = f"M{x:.0f} {y}"

@@ -1,10 +1,8 @@
 """Draws the graph of a tensor's value."""
 
-from __future__ import annotations
-
 import itertools
 
-from uopc.engine.tables import short_place
+from uopc.engine.observe.format import short_location
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.uop import UOp, toposort
 from uopc.viz.dag import Box, dag_svg
@@ -53,10 +51,9 @@ def _box(node: UOp) -> Box:
     call = f"({', '.join(operands)})" if set(operands) - {"_"} else ""
     title = " ".join([node.op.name + call, *_arguments(node)])
     tip = [title, _type_of(node)]
-    lines = [_type_of(node)]
     if node.origin is not None and node.origin.file:
-        tip.append(short_place(node.origin.file, node.origin.line))
-    return Box(title, tuple(lines), "\n".join(tip), _KINDS.get(node.op, ""))
+        tip.append(short_location(node.origin.file, node.origin.line))
+    return Box(title, (_type_of(node),), "\n".join(tip), _KINDS.get(node.op, ""))
 
 
 def _arguments(node: UOp) -> list[str]:
@@ -64,12 +61,8 @@ def _arguments(node: UOp) -> list[str]:
         return [_number(node.arg)]
     if node.op is Ops.VAR:
         return [node.arg.name] if node.arg.name else []
-    parts = node.arg if isinstance(node.arg, tuple) else ()
-    return [
-        part.name.lower() if isinstance(part, Ops) else str(part)
-        for part in parts
-        if part is not None
-    ]
+    fields = [f for f in node.arg if f is not None] if isinstance(node.arg, tuple) else []
+    return [field.name.lower() if isinstance(field, Ops) else str(field) for field in fields]
 
 
 def _number(value: object) -> str:

@@ -1,7 +1,5 @@
 """Draws kernels and Schedulers: their axes coloured by type, their opts and their loops."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 
@@ -19,8 +17,8 @@ _IN_A_NEST = re.compile(rf"\b([{_LETTERS}]\d+)\b")
 def _coloured(text: str, axes: re.Pattern[str]) -> Html:
     parts = axes.split(text)
     return join(
-        tag("span", part, class_=_class_of(AxisType(part[0]))) if place % 2 else part
-        for place, part in enumerate(parts)
+        tag("span", part, class_=_class_of(AxisType(part[0]))) if index % 2 else part
+        for index, part in enumerate(parts)
     )
 
 
@@ -41,13 +39,8 @@ def opts_html(opts: Iterable[object]) -> Html:
 
 
 def legend() -> Html:
-    return join(
-        [
-            tag("span", f"{kind.value} {kind.name.lower()}", class_=_class_of(kind))
-            for kind in AxisType
-        ],
-        " ",
-    )
+    keys = [tag("span", f"{t.value} {t.name.lower()}", class_=_class_of(t)) for t in AxisType]
+    return join(keys, " ")
 
 
 def kernel_html(kernel: Kernel) -> Html:
@@ -62,13 +55,10 @@ def scheduler_html(scheduler: Scheduler) -> Html:
 def _drawn(kernel: Kernel, remarks: list[str], opts: Sequence[object] | None) -> Html:
     work = kernel.unscheduled
     remarks += [amount(work.flops, "FLOP"), amount(work.bytes_moved, "B")]
-    axes = [
-        tag(
-            "span", note(place), tag("b", name), note(rng.arg.type.name.lower()),
-            class_=f"chip {_class_of(rng.arg.type)}",
-        )
-        for place, (rng, name) in enumerate(zip(kernel.rngs, kernel.axis_names(), strict=True))
-    ]  # fmt: skip
+    axes = []
+    for index, (rng, name) in enumerate(zip(kernel.rngs, kernel.axis_names(), strict=True)):
+        parts = note(index), tag("b", name), note(rng.arg.type.name.lower())
+        axes.append(tag("span", *parts, class_=f"chip {_class_of(rng.arg.type)}"))
     return drawing(
         heading(name_html(kernel.name), *remarks),
         tag("div", *axes, class_="chips"),

@@ -1,7 +1,5 @@
 """Places the vertices of a directed acyclic graph in layers, so that few edges cross."""
 
-from __future__ import annotations
-
 import graphlib
 import itertools
 import statistics
@@ -23,7 +21,7 @@ class Point(NamedTuple):
 
 
 class Layout(NamedTuple):
-    places: list[Point]  # The middle of each vertex.
+    points: list[Point]  # The middle of each vertex.
     routes: dict[Edge, list[Point]]  # Where an edge passes the layers between its ends.
     width: float
     depth: int
@@ -83,7 +81,7 @@ def _layers(count: int, edges: Sequence[Edge], wide: int) -> list[int]:
             least = layers[vertex] if above[vertex] else -count
             layers[vertex] = next(k for k in lower if filled[k] < wide or k == least)
             filled[layers[vertex]] += 1
-    used = {layer: place for place, layer in enumerate(sorted(set(layers)))}
+    used = {layer: rank for rank, layer in enumerate(sorted(set(layers)))}
     return [used[layer] for layer in layers]
 
 
@@ -108,7 +106,7 @@ def _positions(sizes: Sequence[float], layers: Sequence[int], links: Sequence[Ed
 
 
 def _spread(wanted: Sequence[float], sizes: Sequence[float]) -> list[float]:
-    """The places nearest to `wanted`, in the same order, at which nothing overlaps."""
+    """The positions nearest to `wanted`, in the same order, at which nothing overlaps."""
     steps = [(a + b) / 2 + _SPACE for a, b in itertools.pairwise(sizes)]
     packed = list(itertools.accumulate(steps, initial=0.0))
     runs: list[tuple[float, int]] = []  # Vertices that touch move as one: their shift and count.

@@ -1,7 +1,5 @@
 """Builds HTML and SVG. Text is escaped unless it is `Html`, so no name can become markup."""
 
-from __future__ import annotations
-
 import functools
 import html
 import math

@@ -1,10 +1,8 @@
 """What a notebook shows for a profile, and for an explanation."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from uopc.engine.records import ExplanationData, KernelRecord, ProfileData
+from uopc.engine.observe.records import ExplanationData, KernelRecord, ProfileData
 from uopc.viz import profiles
 from uopc.viz.dag import dag_svg
 from uopc.viz.kernels import name_html
@@ -40,19 +38,14 @@ def explanation_html(data: ExplanationData) -> Html:
         box = profiles.kernel_box(kernel)
         kind = "reduce" if kernel.name.startswith("r_") else ""
         boxes[step] = box._replace(title=f"{step}: {box.title}", kind=kind)
-    return drawing(
-        heading(f"{counted(len(boxes), 'kernel')} would run"),
-        scrolling(dag_svg(boxes, [edge[:2] for edge in data.edges], "Kernels", wide=3)),
-        scrolling(_reasons(data.kernels)),
-    )
+    title = heading(f"{counted(len(boxes), 'kernel')} would run")
+    svg = dag_svg(boxes, [(e.producer, e.consumer) for e in data.edges], "Kernels", wide=3)
+    return drawing(title, scrolling(svg), scrolling(_reasons(data.kernels)))
 
 
 def _reasons(kernels: Sequence[KernelRecord]) -> Html:
-    rows = [
-        row(
-            step, name_html(kernel.name), profiles.place_html(kernel.lines[0]),
-            profiles.ops_of(kernel), profiles.boundary_html(kernel),
-        )
-        for step, kernel in enumerate(kernels)
-    ]  # fmt: skip
+    rows = []
+    for step, kernel in enumerate(kernels):
+        source = profiles.line_html(kernel.lines[0]), profiles.ops_of(kernel)
+        rows.append(row(step, name_html(kernel.name), *source, profiles.boundary_html(kernel)))
     return table(["", "Kernel", "Line", "Ops", "Why its result is stored"], rows)

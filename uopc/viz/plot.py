@@ -1,7 +1,5 @@
 """The frame of a chart: two scales, their ticks and their titles."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple

@@ -1,23 +1,19 @@
 """Draws the graphs of a Program."""
 
-from __future__ import annotations
-
 import graphlib
-from typing import TypeAlias
 
 from uopc.graph.program import Graph, Program, attribute_texts, node_text, type_text
 from uopc.viz.dag import Box, dag_svg
 from uopc.viz.markup import Html, counted, drawing, folded, heading, join, note, scrolling, tag
 
-_Key: TypeAlias = tuple[str, str]  # What kind of thing, and its name.
 _MOST_NODES = 1000
 
 
 def program_html(program: Program) -> Html:
     dims = [f"{name}={size}" for name, size in program.dims.items()]
     graphs = [
-        folded(f"{name}: {counted(len(graph.nodes), 'node')}", _drawn(graph), shown=not place)
-        for place, (name, graph) in enumerate(program.graphs.items())
+        folded(f"{name}: {counted(len(graph.nodes), 'node')}", _drawn(graph), shown=not index)
+        for index, (name, graph) in enumerate(program.graphs.items())
     ]
     return drawing(heading("Program", counted(len(graphs), "graph"), *dims), *graphs)
 
@@ -33,10 +29,8 @@ def _drawn(graph: Graph) -> Html:
     reads = [(value, ("node", node.name)) for node in nodes for value in node.inputs if value]
     outputs = graph.outputs if is_whole else {}
     reads += [(value, ("output", name)) for name, value in outputs.items()]
-    makers: dict[str, _Key] = {
-        value: ("node", node.name) for node in nodes for value in node.outputs
-    }
-    boxes: dict[_Key, Box] = {}
+    makers = {value: ("node", node.name) for node in nodes for value in node.outputs}
+    boxes: dict[tuple[str, str], Box] = {}  # By "value", "node" or "output", and name.
     for name, declared in graph.inputs.items():
         boxes["value", name] = Box(name, (type_text(declared),), kind="input")
     needed = {value for value, _ in reads}
@@ -50,10 +44,9 @@ def _drawn(graph: Graph) -> Html:
     for name in outputs:
         boxes["output", name] = Box(name, ("output",), kind="output")
     edges = [(makers.get(value, ("value", value)), reader) for value, reader in reads]
-    for source, _ in edges:
-        boxes.setdefault(
-            source, Box(source[1], ("not defined" if is_whole else "",), kind="reduce")
-        )
+    remark = "not defined" if is_whole else ""
+    for (kind, name), _ in edges:
+        boxes.setdefault((kind, name), Box(name, (remark,), kind="reduce"))
     try:
         svg = scrolling(dag_svg(boxes, edges, graph.name))
     except graphlib.CycleError:

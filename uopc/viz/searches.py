@@ -1,7 +1,5 @@
 """Draws the result of a search: the best time so far, and the fastest trials."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 
@@ -25,17 +23,14 @@ def search_html(found: SearchResult) -> Html:
     first = timed[0]
     remarks.insert(0, f"from {duration(first.seconds)} to {duration(found.seconds)}")
     fastest = sorted(timed, key=lambda trial: (trial.scheduler is not found.best, trial.seconds))
-    rows = [
-        row(
-            note("best" if trial.scheduler is found.best else "first" if trial is first else ""),
-            number(trial.seconds, duration(trial.seconds)),
-            number(ratio := first.seconds / trial.seconds, f"{ratio:.2f}"),
-            name_html(str(trial.scheduler)),
-            opts_html(trial.scheduler.applied_opts),
-        )
-        for place, trial in enumerate(fastest)
-        if place < _TOP_TRIALS or trial is first
-    ]
+    rows = []
+    for index, trial in enumerate(fastest):
+        if index < _TOP_TRIALS or trial is first:
+            scheduler, gain = trial.scheduler, first.seconds / trial.seconds
+            label = note("best" if scheduler is found.best else "first" if trial is first else "")
+            speed = number(trial.seconds, duration(trial.seconds)), number(gain, f"{gain:.2f}")
+            opts = opts_html(scheduler.applied_opts)
+            rows.append(row(label, *speed, name_html(str(scheduler)), opts))
     return drawing(
         heading(tag("span", "Search of ", name_html(found.best.ast.unscheduled.name)), *remarks),
         _curve(found, timed),
@@ -49,16 +44,11 @@ def _curve(found: SearchResult, timed: Sequence[Trial]) -> Html:
         Scale("seconds of search", 0, max(end * 1.03, 1e-3)),
         Scale("µs a launch", min(times) * 0.85e6, max(times) * 1.15e6, log=True),
     )
-    corners = []
+    corners, dots = [], []
     untils = [*[trial.elapsed for trial in timed[1:]], end]
     for trial, best, until in zip(timed, itertools.accumulate(times, min), untils, strict=True):
         corners += [(trial.elapsed, best * 1e6), (until, best * 1e6)]
-    dots = [
-        plot.dot(
-            trial.elapsed, trial.seconds * 1e6, 5 if trial.scheduler is found.best else 2.5,
-            f"{trial.scheduler}\n{duration(trial.seconds)}",
-            class_="chosen" if trial.scheduler is found.best else None,
-        )
-        for trial in timed
-    ]  # fmt: skip
+        radius, kind = (5, "chosen") if trial.scheduler is found.best else (2.5, None)
+        tip = f"{trial.scheduler}\n{duration(trial.seconds)}"
+        dots.append(plot.dot(trial.elapsed, trial.seconds * 1e6, radius, tip, class_=kind))
     return plot.svg("The best time so far", plot.line(corners, "curve"), *dots)

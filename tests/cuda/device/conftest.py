@@ -35,8 +35,8 @@ def other_architectures(request, monkeypatch):
     wanted = [item.partition(":") for item in request.config.getoption("also").split(",") if item]
     load_all = plan.load_all
 
-    def load_and_compile(kernels, target, is_joint):
-        loaded = load_all(kernels, target, is_joint)
+    def load_and_compile(kernels, target, on_all_ranks):
+        loaded = load_all(kernels, target, on_all_ranks)
         for kernel in kernels if target.is_gpu else ():
             key = kernel.ast.key
             _compiled.setdefault(target.arch, set()).add(key)

@@ -14,7 +14,7 @@ from uopc.engine import plan
 from uopc.errors import DeviceError, DTypeError, JitError
 from uopc.runtime.cuda import launch, memory, nvrtc
 from uopc.runtime.cuda.driver import gpu
-from uopc.runtime.steps import Argument, StopIfSet
+from uopc.runtime.steps import Argument, EntryPoint, StopIfSet
 
 VALUES = np.arange(6, dtype=np.float32)
 
@@ -182,10 +182,12 @@ def test_an_interrupt_waits_until_a_replay_has_written_all_of_its_state(monkeypa
     first, second = on_gpu(), on_gpu([1.0])
     step = jit(lambda: (first.assign(first * 3), second.assign(second * 3)))
     step()
-    run = launch.Replay.run
+    run = launch.CudaLaunchList._queue
     with monkeypatch.context() as patch:
         patch.setattr(
-            launch.Replay, "run", lambda *a: signal.raise_signal(signal.SIGINT) or run(*a)
+            launch.CudaLaunchList,
+            "_queue",
+            lambda *a: signal.raise_signal(signal.SIGINT) or run(*a),
         )
         with pytest.raises(KeyboardInterrupt):
             step()
@@ -236,16 +238,16 @@ extern "C" __global__ void relay(long long* out, long long word, long long* scra
 """
 
 
-def test_a_replay_with_scratch_much_shared_memory_and_more_flags_than_fit_at_once(monkeypatch):
+def test_a_launch_with_scratch_much_shared_memory_and_more_flags_than_fit_at_once(monkeypatch):
     monkeypatch.setattr(launch, "_FLAGS", 2)
-    entry = launch.Entry("relay", (1,), (2,), 64 << 10)
+    entry = EntryPoint("relay", (1,), (2,), shared_bytes=64 << 10, scratch_bytes=8)
     function = launch.Function(nvrtc.compile_cubin(RELAY, gpu().arch), entry)
     steps = [StopIfSet(Argument(2, place)) for place in range(5)]
-    steps.append(launch.Launch(function, 8, (Argument(0, 0), Argument(1, 0))))
+    steps.append(launch.CudaLaunch(function, (Argument(0, 0), Argument(1, 0))))
     for bad in -1, 0, 3, 4:
         out, flags = on_gpu(np.int64([0])), on_gpu(np.arange(5) == bad)
         table = [out._storage.memory.address, -(1 << 61), flags._storage.memory.address]
-        assert launch.Replay(steps, guarded=5).run(table) == bad
+        assert launch.CudaLaunchList(steps, first_write=5).run(table) == bad
         assert out.item() == (-(1 << 62) if bad < 0 else 0)
 
 

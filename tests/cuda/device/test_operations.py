@@ -1,20 +1,17 @@
 """The rows of tests/peers give the CPU's results and gradients on CUDA."""
 
 import importlib
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.peers import table
+from tests.support.paths import ROOT
 from uopc import Context, Tensor
 from uopc.errors import DeviceError
 
-PEERS = Path(__file__).parents[2] / "peers"
-sys.path.insert(0, str(PEERS))
-table = importlib.import_module("table")
-for path in sorted(PEERS.glob("rows_*.py")):
-    importlib.import_module(path.stem)
+for path in sorted(ROOT.glob("tests/peers/rows_*.py")):
+    importlib.import_module(f"tests.peers.{path.stem}")
 
 
 def one_for_each_operation():

@@ -1,17 +1,18 @@
-"""From a scheduled kernel to CUDA C, and the shape of its launch."""
+"""The CUDA backend: `render_cuda` gives a kernel's CUDA C, and the shape of its launch.
 
-from __future__ import annotations
+`ir/gpu_layout.py` first maps axes to threads. Lowering then emits the scalar code of one thread.
+"""
 
 import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from uopc.codegen.cuda.blocks import ThreadLowering
-from uopc.codegen.cuda.text import Writer
-from uopc.codegen.decompose import decompose
+from uopc.codegen.cuda.blocks import CudaLowering
+from uopc.codegen.cuda.render import CudaRenderer
+from uopc.codegen.decompose import to_machine_ops
 from uopc.errors import CompileError
+from uopc.ir.gpu_layout import map_to_threads
 from uopc.ir.kernel import Kernel
-from uopc.ir.threads import on_threads
 from uopc.ir.verify import verify_kernel
 from uopc.target import Target
 
@@ -31,14 +32,15 @@ class CudaKernel(NamedTuple):
 def render_cuda(kernel: Kernel, target: Target) -> CudaKernel:
     if not target.is_gpu:
         raise CompileError(f"CUDA C is for a GPU, and {target.arch} is a {target.device}")
-    decomposed = decompose(threaded := on_threads(kernel))
+    decomposed = to_machine_ops(threaded := map_to_threads(kernel))
     verify_kernel(decomposed, "decompose", decomposed=True)
-    lowering = ThreadLowering(replace(threaded, ast=decomposed.ast, order=decomposed.order), target)
-    program = lowering.program(kernel.name)
-    # Any other name might be a keyword, or a function of CUDA's own.
+    lowering = CudaLowering(replace(threaded, ast=decomposed.ast, order=decomposed.order), target)
+    program = lowering.lower(kernel.name)
+    # A name that the user chose gets a prefix, or it might be a keyword or a CUDA function.
     symbol = re.sub(r"[^A-Za-z0-9_]", "_", kernel.name)
     symbol = symbol if symbol.startswith(("r_", "E_")) else f"uopc_{symbol}"
-    source = Writer(lowering).module(program, symbol, kernel.unscheduled)
+    renderer = CudaRenderer(lowering.kernel, target, lowering.placement)
+    source = renderer.module(program, symbol, kernel.unscheduled)
     return CudaKernel(
         kernel.name, symbol, source, (program.tasks, 1, 1), (lowering.kernel.threads, 1, 1),
         lowering.placement.shared_bytes, program.tasks * program.scratch_bytes,

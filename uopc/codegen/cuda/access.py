@@ -1,4 +1,4 @@
-"""What one thread of a block computes and moves: scalars, and accesses of up to 128 bits.
+"""What one GPU thread computes and moves: scalars, and accesses of up to 128 bits.
 
 Every thread runs every loop, so that all reach each barrier. Guards that tell threads apart are
 masks, and a load that might leave its buffer checks its own index.
@@ -6,162 +6,159 @@ masks, and a load that might leave its buffer checks its own index.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 
-from uopc.codegen.decompose import FRESH
-from uopc.codegen.lower import Lowering, each_step
-from uopc.codegen.program import Low, Value
-from uopc.codegen.scope import Scope, Steps, holds
+from uopc.codegen.decompose import READS_OUTPUT
+from uopc.codegen.lower import BlockLowering, Write, own_unrolled
+from uopc.codegen.scope import Location, Position, Scope, positions
+from uopc.codegen.ssa import Emitter, SsaOp, SsaValue
 from uopc.dtype import INDEX
 from uopc.ir import symbolic as sym
+from uopc.ir.gpu_layout import VECTOR_BYTES, GpuKernel, is_aligned
 from uopc.ir.kernel import is_unrolled, own_guards, own_ranges, size_of, stride
 from uopc.ir.ops import Ops
-from uopc.ir.threads import VECTOR_BYTES, GpuKernel, is_aligned
 from uopc.ir.uop import UOp, toposort
 
 
-class Accesses(Lowering):
-    index_type = INDEX
+class CudaAccess(BlockLowering):
     kernel: GpuKernel
 
     def __init__(self, kernel: GpuKernel) -> None:
-        super().__init__(kernel)
-        self._borders = {}
-        self.thread = self.emit.pure(Low.THREAD, INDEX, 1)
+        super().__init__(kernel, Emitter(INDEX))
+        self.thread = self.emit.pure(SsaOp.THREAD, INDEX, 1)
         self._conditions: dict[UOp, UOp] = {}
-        self._own_loads = _loads_for_the_storing_thread(kernel)
+        self._owner_only_loads = _loads_for_the_storing_thread(kernel)
 
-    def _compute(self, node: UOp, src: list[Value], scope: Scope, steps: Steps) -> Value:
-        if node.op is not Ops.RANGE or node not in self.kernel.bits:
-            return super()._compute(node, src, scope, steps)
+    def counter(self, rng: UOp, scope: Scope, at: Position) -> SsaValue:
+        """An axis that is spread over threads is read from its bits of the thread's number."""
+        if rng not in self.kernel.bits:
+            return super().counter(rng, scope, at)
         emit, masks = self.emit, dict[int, int]()
-        for place, bit in enumerate(self.kernel.bits[node]):
-            masks[bit - place] = masks.get(bit - place, 0) | 1 << place
-        parts = [
-            emit.alu(Ops.AND, self._shifted_down(self.thread, shift), emit.const(mask))
+        for axis_bit, thread_bit in enumerate(self.kernel.bits[rng]):
+            shift = thread_bit - axis_bit
+            masks[shift] = masks.get(shift, 0) | 1 << axis_bit
+        return emit.weighted_sum(
+            (emit.alu(Ops.AND, self._shift_right(self.thread, shift), emit.const(mask)), 1)
             for shift, mask in masks.items()
-        ]
-        return self.sum([(part, 1) for part in parts], 0)
+        )
 
-    def _shifted_down(self, x: Value, count: int) -> Value:
+    def _shift_right(self, x: SsaValue, count: int) -> SsaValue:
         return self.emit.alu(Ops.RAW_SHR, x, self.emit.const(count)) if count else x
 
-    def _divide(self, node: UOp, x: Value, y: Value) -> Value:
-        if x.number is not None or not y.number or y.number & (y.number - 1):
-            return super()._divide(node, x, y)
+    def divide(self, node: UOp, x: SsaValue, y: SsaValue) -> SsaValue:
+        """By a power of two, a shift or a mask already floors."""
+        if x.constant is not None or not y.constant or y.constant & (y.constant - 1):
+            return super().divide(node, x, y)
         if node.op is Ops.IDIV:
-            return self._shifted_down(x, y.number.bit_length() - 1)
-        return self.emit.alu(Ops.AND, x, self.emit.const(y.number - 1))
+            return self._shift_right(x, y.constant.bit_length() - 1)
+        return self.emit.alu(Ops.AND, x, self.emit.const(y.constant - 1))
 
-    def _live_steps(self, block: UOp, home: Scope) -> list[Steps]:
-        return list(each_step(self.unrolled_in(block), None))
-
-    def mask(self, guards: Iterable[UOp], scope: Scope, steps: Steps) -> Value:
-        mask = self.true
+    def mask(self, guards: Iterable[UOp], scope: Scope, at: Position) -> SsaValue:
+        mask = self.emit.true
         for guard in guards:
-            if not holds(guard, scope):
+            if not scope.proves(guard):
                 if guard not in self._conditions:
                     self._conditions[guard] = sym.less(_coarsened(guard), 0)
-                passes = self.value(self._conditions[guard], scope, steps)
-                mask = self.emit.alu(Ops.AND, mask, passes)
+                mask = self.emit.alu(Ops.AND, mask, self.value(self._conditions[guard], scope, at))
         return mask
 
-    def thread_bits(self, bits: Iterable[int]) -> Value:
+    def thread_bits(self, bits: Iterable[int]) -> SsaValue:
         """The thread's number, with all other bits cleared."""
         emit, mask = self.emit, sum(1 << bit for bit in bits)
         return emit.alu(Ops.AND, self.thread, emit.const(mask)) if mask else emit.const(0)
 
-    def stores(self, block: UOp, scope: Scope, steps: Steps) -> Value:
-        """Whether this thread is the one to store a block's element."""
+    def store_mask(self, block: UOp, scope: Scope, at: Position) -> SsaValue:
+        """Whether the guards hold, and this is the first thread that computes the element."""
         used = self.kernel.bits_of([*block.ranges, *own_ranges(block)])
         spare = [bit for bit in range(self.kernel.threads.bit_length() - 1) if bit not in used]
         is_first = self.emit.alu(Ops.CMPEQ, self.thread_bits(spare), self.emit.const(0))
-        return self.emit.alu(Ops.AND, is_first, self.mask(own_guards(block), scope, steps))
+        return self.emit.alu(Ops.AND, is_first, self.mask(own_guards(block), scope, at))
 
-    def _load(self, node: UOp, scope: Scope, steps: Steps) -> Value:
-        emit = self.emit
-        pointer, index, length = self.memory(node.src[0], node.src[1], scope)
-        steps = {rng: steps[rng] for rng in self.unrolled_in(node)}
-        edges = [sym.sub(-1, index), sym.sub(index, length)]
+    def writes(self, block: UOp, value: UOp, scope: Scope) -> list[Write]:
+        return [
+            Write(at, self.value(value, scope, at), self.store_mask(block, scope, at))
+            for at in self.written_positions(block)
+        ]
 
-        def wanted(steps: Steps) -> Value:
-            if node in self._own_loads:
-                mask = self.stores(self.kernel.ast, scope, steps)
+    def written_positions(self, block: UOp) -> list[Position]:
+        return positions([*self.unrolled_in(block), *own_unrolled(block)])
+
+    def output_writes(self, scope: Scope) -> dict[UOp, list[Write]]:
+        sink = self.kernel.ast
+        return {store: self.writes(sink, store.value, scope) for store in sink.stores}
+
+    def load(self, node: UOp, scope: Scope, at: Position) -> SsaValue:
+        """Loads the whole aligned vector around the element. Its neighbours share that load."""
+        emit, (pointer, index, length) = self.emit, self.locate(node, scope)
+        edges = [edge for edge in (sym.sub(-1, index), sym.sub(index, length)) if edge.high >= 0]
+
+        def load_mask(at: Position) -> SsaValue:
+            if node in self._owner_only_loads:
+                mask = self.store_mask(self.kernel.ast, scope, at)
             else:
-                mask = self.mask([edge for edge in edges if edge.high >= 0], scope, steps)
-            for gate in node.src[2:]:
-                mask = emit.alu(Ops.AND, mask, self.value(gate, scope, steps))
-            return mask
+                mask = self.mask(edges, scope, at)
+            gate = node.gate
+            return mask if gate is None else emit.alu(Ops.AND, mask, self.value(gate, scope, at))
 
-        run = _run_around(index, steps, node.dtype.itemsize)
-        masks = [wanted(each) for each in run]
-        if all(mask.number is False for mask in masks):
+        vector = _aligned_vector(index, at, node.dtype.itemsize)
+        masks = [load_mask(each) for each in vector]
+        if all(mask.constant is False for mask in masks):
             return emit.const(0, node.dtype)
-        src = (emit.address(pointer, self.value(index, scope, run[0])), *_unless_true(masks))
-        # Each store of a scope comes after all of its loads, so even a fresh one is made once.
-        within = scope.region if node.arg == FRESH else None
-        tag = scope if node.arg == FRESH else None
-        loaded = emit.pure(Low.LOAD, node.dtype, len(run), src, tag, within)
-        return emit.extract(loaded, run.index(steps))
+        src = (emit.address(pointer, self.value(index, scope, vector[0])), *_unless_true(masks))
+        # A scope stores after all its loads, so a load of an output can be shared within it.
+        tag, within = (scope, scope.region) if node.arg == READS_OUTPUT else (None, None)
+        loaded = emit.pure(SsaOp.LOAD, node.dtype, len(vector), src, tag, within)
+        return emit.extract(loaded, vector.index(at))
 
-    def write_all(
-        self, pointer: Value, index: UOp, scope: Scope, writes: Sequence[tuple[Steps, Value, Value]]
-    ) -> None:
-        """Stores each value under its mask. There is one for every step of the unrolled axes."""
-        emit = self.emit
-        by_steps = {tuple(steps.values()): (value, mask) for steps, value, mask in writes}
-        for steps, _, _ in writes:
-            run = _run_around(index, steps, pointer.dtype.itemsize)
-            if run[0] != steps:
+    def write_all(self, to: Location, scope: Scope, writes: Sequence[Write]) -> None:
+        """Stores aligned vectors. There must be a write for every position of the unrolled axes."""
+        emit, by_position = self.emit, {tuple(write.at.values()): write for write in writes}
+        for at, _, _ in writes:
+            vector = _aligned_vector(to.offset, at, to.pointer.dtype.itemsize)
+            if vector[0] != at:
                 continue
-            values, masks = zip(*[by_steps[tuple(each.values())] for each in run], strict=True)
-            if any(mask.number is not False for mask in masks):
-                address = emit.address(pointer, self.value(index, scope, steps))
-                value = emit.build(values) if len(run) > 1 else values[0]
-                src = (address, value, *_unless_true(masks))
-                emit.in_place(scope.region, Low.STORE, pointer.dtype, len(run), src)
+            _, values, masks = zip(*[by_position[tuple(p.values())] for p in vector], strict=True)
+            if any(mask.constant is not False for mask in masks):
+                address = emit.address(to.pointer, self.value(to.offset, scope, at))
+                value = emit.build(values) if len(vector) > 1 else values[0]
+                emit.store(scope.region, address, value, *_unless_true(masks))
 
 
-def _unless_true(masks: Sequence[Value]) -> Sequence[Value]:
-    return () if all(mask.number for mask in masks) else masks
+def _unless_true(masks: Sequence[SsaValue]) -> Sequence[SsaValue]:
+    return () if all(mask.constant for mask in masks) else masks
 
 
-def _run_around(index: UOp, steps: Steps, itemsize: int) -> list[Steps]:
-    """The steps whose elements make one aligned vector with that of `steps`."""
-    for rng in steps:
+def _aligned_vector(index: UOp, at: Position, itemsize: int) -> list[Position]:
+    """The positions whose elements make up the widest aligned vector that includes `at`."""
+    for rng in at:
         if stride(index, rng) == 1:
             width = VECTOR_BYTES // itemsize
             while size_of(rng) % width or not is_aligned(index, [rng], width):
                 width //= 2
-            first = steps[rng] - steps[rng] % width
-            return [steps | {rng: first + lane} for lane in range(width)]
-    return [steps]
+            first = at[rng] - at[rng] % width
+            return [at | {rng: first + lane} for lane in range(width)]
+    return [at]
 
 
 def _coarsened(guard: UOp) -> UOp:
-    """An equal guard without the unrolled axes whose steps it never tells apart."""
-
-    def without(guard: UOp, rng: UOp) -> UOp:
-        if abs(stride(guard, rng) or 0) != 1:
-            return guard
-        whole = sym.floordiv(guard, size_of(rng))
-        return guard if rng in whole.counters else whole
-
-    unrolled = [t for t in sym.terms(guard)[0] if t.op is Ops.RANGE and is_unrolled(t)]
-    return functools.reduce(without, unrolled, guard)
+    """An equivalent guard without the unrolled axes that never change its outcome."""
+    for term in sym.weights_of(guard):
+        if term.op is Ops.RANGE and is_unrolled(term) and stride(guard, term) in (1, -1):
+            whole = sym.floordiv(guard, size_of(term))
+            guard = guard if term in whole.counters else whole
+    return guard
 
 
 def _loads_for_the_storing_thread(kernel: GpuKernel) -> set[UOp]:
-    """Those whose element the kernel may overwrite, and those that only a scatter's owner needs."""
+    """Loads of elements that the kernel may overwrite, and loads that only feed a scatter."""
     sink = kernel.ast
     elsewhere = set(toposort([*kernel.blocks[:-1], *own_guards(sink)]))
-    places = {store.src[1] for store in sink.src[1:]}
+    written = {store.index for store in sink.stores}
     for_guards = {rng for guard in own_guards(sink) for rng in guard.counters if is_unrolled(rng)}
     in_order = [rng for rng in own_ranges(sink) if rng.arg.ordered]
     return {
         node
         for node in kernel.nodes
         if node.op is Ops.LOAD and node not in elsewhere and for_guards <= node.ranges
-        if node.src[1] in places or not node.ranges.isdisjoint(in_order)
+        if node.index in written or not node.ranges.isdisjoint(in_order)
     }

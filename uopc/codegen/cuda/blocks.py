@@ -1,4 +1,4 @@
-"""Lowers what the threads of a block do together: reductions, scans, stages and the stores."""
+"""Lowers what the threads of a thread block do together: reductions, scans and stages."""
 
 from __future__ import annotations
 
@@ -8,258 +8,239 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from uopc.codegen.cuda.fragments import Fragments
-from uopc.codegen.loops import SHORTEST_SUBTOTAL, Body, Carried
-from uopc.codegen.lower import InRegisters, InScratch, each_step
-from uopc.codegen.program import Loop, Low, Program, Region, Value
-from uopc.codegen.scope import Scope, Steps
+from uopc.codegen.cuda.tensor_cores import TensorCoreLowering
+from uopc.codegen.decompose import scan_op
+from uopc.codegen.loops import MIN_PARTIAL_SUM, Body, Carried
+from uopc.codegen.lower import Write
+from uopc.codegen.scope import InMemory, InRegisters, Position, Scope, positions
+from uopc.codegen.ssa import Region, SsaKernel, SsaOp, SsaValue
 from uopc.dtype import INDEX, VOID
 from uopc.ir import symbolic as sym
-from uopc.ir.kernel import blocks_of, is_unrolled, own_guards, own_ranges, size_of, volume
+from uopc.ir.gpu_layout import WARP_BITS, GpuKernel, blocks_before
+from uopc.ir.kernel import blocks_of, own_guards, own_ranges, size_of, volume
 from uopc.ir.ops import Ops
-from uopc.ir.threads import WARP_BITS, GpuKernel, blocks_before
 from uopc.ir.uop import UOp
+from uopc.params.gpu import GPU
 from uopc.target import Target
 
-# With scratch memory, so many blocks at most are launched, and each takes several turns.
-_MOST_BLOCKS_WITH_SCRATCH, _MOST_SCRATCH_BYTES = 1024, 1 << 28
-_MOST_AHEAD = 32  # Registers that a thread fills for the next step.
+_REGISTER_BYTES = 4
 
 
-class Combined(NamedTuple):
-    total: Value
-    so_far: Value  # Over the threads up to this one.
+class AcrossThreads(NamedTuple):
+    reduced: SsaValue  # Over all the threads.
+    prefix: SsaValue  # Over the threads up to and including this one.
 
 
-class ThreadLowering(Fragments):
+class CudaLowering(TensorCoreLowering):
     def __init__(self, kernel: GpuKernel, target: Target) -> None:
         super().__init__(kernel)
         self.target, self.placement = target, kernel.placement(target.shared_bytes)
-        # The copies of buffers that sit in one loop share one pair of barriers.
+        # By loop, the stages that copy buffers to shared memory. They share one pair of barriers.
         self._copies: dict[UOp | None, list[UOp]] = {}
-        for block in kernel.rooms:
-            if block.arg.shared and len(blocks_of(block)) == 1:
-                self._copies.setdefault(kernel.nest_of(block)[0], []).append(block)
+        for stage in kernel.stage_layouts:
+            if stage.arg.shared and len(blocks_of(stage)) == 1:
+                self._copies.setdefault(kernel.nest_of(stage).parent, []).append(stage)
 
-    def program(self, name: str) -> Program:
-        emit, blocks = self.emit, volume(self.kernel.grid)
-        launched = min(blocks, self.target.blocks)
+    def lower(self, name: str) -> SsaKernel:
+        emit, grid = self.emit, volume(self.kernel.grid)
+        launched = min(grid, self.target.blocks)
         if scratch_bytes := self.placement.scratch_bytes:
-            most = min(_MOST_BLOCKS_WITH_SCRATCH, max(_MOST_SCRATCH_BYTES // scratch_bytes, 1))
-            launched = min(launched, most)
-        number = emit.pure(Low.TASK, INDEX, 1)
-        if launched == blocks:
-            self._run_block(number, emit.top)
-        else:
-            left = emit.alu(Ops.SUB, emit.const(blocks + launched - 1), number)
-            with self._repeated(emit.top, emit.alu(Ops.QUOT, left, emit.const(launched))) as turn:
-                self._run_block(self.sum([(turn, launched), (number, 1)], 0), turn.region)
-        return Program(name, emit.top, launched, scratch_bytes)
+            affordable = max(GPU.max_scratch_bytes // scratch_bytes, 1)
+            launched = min(launched, GPU.max_grid_with_scratch, affordable)
+        number = emit.task()
+        if launched == grid:
+            self._lower_thread_block(number, emit.top)
+        else:  # A grid-stride loop.
+            left = emit.alu(Ops.SUB, emit.const(grid + launched - 1), number)
+            count = emit.alu(Ops.QUOT, left, emit.const(launched))
+            with emit.loop(emit.top, emit.const(0), count) as loop:
+                number = emit.weighted_sum([(loop.counter, launched), (number, 1)])
+                self._lower_thread_block(number, loop.body)
+        return SsaKernel(name, emit.top, launched, scratch_bytes)
 
-    @contextlib.contextmanager
-    def _repeated(self, region: Region, times: Value) -> Iterator[Value]:
-        counter = Value(Low.CARRIED, INDEX, 1, (), None, Region(region.depth + 1))
-        yield counter
-        zero = self.emit.const(0)
-        region.statements.append(Loop(counter, zero, times, counter.region, (), (), (), ()))
-
-    def _run_block(self, number: Value, region: Region) -> None:
+    def _lower_thread_block(self, number: SsaValue, region: Region) -> None:
         emit, sink, grid = self.emit, self.kernel.ast, self.kernel.grid
         counters = {}
         for rng in reversed(grid[1:]):
             counters[rng] = emit.alu(Ops.REM, number, emit.const(size_of(rng)))
             number = emit.alu(Ops.QUOT, number, emit.const(size_of(rng)))
         counters |= dict.fromkeys(grid[:1], number)
-
-        def body(scope: Scope, carried: Carried) -> Carried:
-            self._run_nested(sink, scope)
-            every = list(each_step([rng for rng in own_ranges(sink) if is_unrolled(rng)], None))
-            writes = {s: self._writes(sink, s.src[2], scope, every) for s in sink.src[1:]}
-            # Only now, since an output may share its buffer with an input.
-            for store, values in writes.items():
-                self.write_all(*self.memory(store.src[0], store.src[1], scope)[:2], scope, values)
-            return carried
-
-        def run(region: Region) -> None:
-            loops = self.kernel.nest_of(sink)[1]
-            self.nest(loops, own_guards(sink), Scope(region, counters=counters), [], body)
-
-        kindest = [_for_the_whole_block(guard, grid) for guard in own_guards(sink)]
-        has_work = self.mask(kindest, Scope(region, counters=counters), {})
-        if has_work.number:
-            run(region)
-        else:
-            with self._repeated(region, emit.cast(has_work, INDEX)) as once:
-                run(once.region)
-
-    def _writes(
-        self, block: UOp, term: UOp, scope: Scope, every: Sequence[Steps]
-    ) -> list[tuple[Steps, Value, Value]]:
-        return [(s, self.value(term, scope, s), self.stores(block, scope, s)) for s in every]
-
-    def memory(self, buffer: UOp, index: UOp, scope: Scope) -> tuple[Value, UOp, int]:
-        if buffer.op is Ops.PARAM:
-            return super().memory(buffer, index, scope)
-        room, result = self.kernel.rooms[buffer], self._result(buffer, scope)
-        assert isinstance(result, InScratch)
-        return result.pointer, room.place(index), room.length
-
-    def _scratch(self, block: UOp, home: Scope, offset: int = 0) -> Value:
-        shared, scratch = self.placement[:2]
-        op, offsets = (Low.SHARED, shared) if block in shared else (Low.SCRATCH, scratch)
-        return self.emit.in_place(home.region, op, block.dtype, 1, (), offsets[block])
+        guards = [_for_any_thread(guard, grid) for guard in own_guards(sink)]
+        has_work = self.mask(guards, Scope(region, counters=counters), {})
+        if has_work.constant:
+            self.lower_sink(Scope(region, counters=counters))
+        else:  # The SSA has no `if`, so this loop runs once or not at all.
+            with emit.loop(region, emit.const(0), emit.cast(has_work, INDEX)) as once:
+                self.lower_sink(Scope(once.body, counters=counters))
 
     def _barrier(self, region: Region) -> None:
-        self.emit.in_place(region, Low.BARRIER, VOID, 1)
+        self.emit.append(region, SsaOp.BARRIER, VOID, 1)
 
-    def _fold(self, block: UOp, home: Scope) -> InRegisters:
-        on_cores = any(rng.arg.fragment for rng in own_ranges(block))
-        result = self.multiply_fragments(block, home) if on_cores else super()._fold(block, home)
-        assert isinstance(result, InRegisters)
-        combined = self._across(block, block.arg.op, list(result.tile.values()), home.region)
-        totals = [each.total for each in combined]
-        return result._replace(tile=dict(zip(result.tile, totals, strict=True)))
+    def lower_fold(self, fold: UOp, home: Scope) -> InRegisters:
+        loops, outputs = self.loops_of(fold), positions(self.unrolled_in(fold))
+        assert fold.ranges.isdisjoint(loops), "on a GPU, accumulators are always in registers"
+        if any(rng.arg.fragment for rng in own_ranges(fold)):
+            outputs, values = self.reduce_on_tensor_cores(fold, home)
+        else:
+            values = self.reduce(fold, loops, home, outputs)
+        results = zip(outputs, self._across_threads(fold, fold.arg.op, values, home), strict=True)
+        return {tuple(at.values()): result.reduced for at, result in results}
 
-    def _across(self, block: UOp, op: Ops, values: list[Value], region: Region) -> list[Combined]:
-        """Combines over a block's G axes: in a warp by shuffles, and then through memory."""
-        emit, threads = self.emit, self.kernel.threads
+    def fold_value(self, fold: UOp, scope: Scope, at: Position) -> SsaValue:
+        result = self.result(fold, scope)
+        assert isinstance(result, dict)
+        return result[tuple(at.values())]
+
+    def _across_threads(
+        self, block: UOp, op: Ops, values: list[SsaValue], scope: Scope
+    ) -> list[AcrossThreads]:
+        """Combines over a block's G axes: within a warp by shuffles, then through shared memory."""
+        emit, threads, region, dtype = self.emit, self.kernel.threads, scope.region, block.dtype
         bits = self.kernel.bits_of(own_ranges(block))
-        results = [Combined(value, value) for value in values]
+        results = [AcrossThreads(value, value) for value in values]
         for bit in [bit for bit in bits if bit < WARP_BITS]:
             is_later = emit.alu(Ops.CMPLT, emit.const(0), self.thread_bits([bit]))
-            for i, (total, so_far) in enumerate(results):
-                other = emit.in_place(region, Low.FROM_THREAD, total.dtype, 1, (total,), 1 << bit)
-                so_far = emit.alu(Ops.WHERE, is_later, emit.alu(op, other, so_far), so_far)
-                results[i] = Combined(emit.alu(op, total, other), so_far)
-        if not (high := [bit for bit in bits if bit >= WARP_BITS]):
+            for i, (reduced, prefix) in enumerate(results):
+                other = emit.append(region, SsaOp.WARP_SHUFFLE, dtype, 1, (reduced,), 1 << bit)
+                prefix = emit.alu(Ops.WHERE, is_later, emit.alu(op, other, prefix), prefix)
+                results[i] = AcrossThreads(emit.alu(op, reduced, other), prefix)
+        if not (warp_bits := [bit for bit in bits if bit >= WARP_BITS]):
             return results
-        mine = self.thread_bits(high)
-        first = emit.alu(Ops.SUB, self.thread, mine)
-        warps = sorted(map(sum, itertools.product(*[(0, 1 << bit) for bit in high])))
-        at_once = self.kernel.exchange_bytes // (threads * block.dtype.itemsize)
+        own_warp = self.thread_bits(warp_bits)
+        first = emit.alu(Ops.SUB, self.thread, own_warp)
+        warps = sorted(map(sum, itertools.product(*[(0, 1 << bit) for bit in warp_bits])))
+        at_once = self.kernel.exchange_bytes // (threads * dtype.itemsize)
         for start in range(0, len(results), at_once):
             batch = list(enumerate(results[start : start + at_once]))
-            pointer = emit.in_place(region, Low.SHARED, block.dtype, 1, (), 0)
+            pointer = emit.append(region, SsaOp.SHARED, dtype, 1, (), 0)
             self._barrier(region)
-            for i, (total, _) in batch:
-                address = emit.address(pointer, emit.shifted(self.thread, i * threads))
-                emit.in_place(region, Low.STORE, block.dtype, 1, (address, total))
+            for i, (reduced, _) in batch:
+                address = emit.address(pointer, emit.add_constant(self.thread, i * threads))
+                emit.store(region, address, reduced)
             self._barrier(region)
-            for i, (_, so_far) in batch:
+            for i, (_, prefix) in batch:
                 parts = []
                 for warp in warps:
-                    address = emit.address(pointer, emit.shifted(first, i * threads + warp))
-                    parts.append(emit.in_place(region, Low.LOAD, block.dtype, 1, (address,)))
-                    is_later = emit.alu(Ops.CMPLT, emit.const(warp), mine)
-                    so_far = emit.alu(Ops.WHERE, is_later, emit.alu(op, parts[-1], so_far), so_far)
-                total = functools.reduce(functools.partial(emit.alu, op), parts)
-                results[start + i] = Combined(total, so_far)
+                    address = emit.address(pointer, emit.add_constant(first, i * threads + warp))
+                    parts.append(emit.append(region, SsaOp.LOAD, dtype, 1, (address,)))
+                    is_later = emit.alu(Ops.CMPLT, emit.const(warp), own_warp)
+                    prefix = emit.alu(Ops.WHERE, is_later, emit.alu(op, parts[-1], prefix), prefix)
+                reduced = functools.reduce(functools.partial(emit.alu, op), parts)
+                results[start + i] = AcrossThreads(reduced, prefix)
         return results
 
-    def _stage(self, block: UOp, home: Scope) -> InScratch:
-        for earlier in blocks_before(block):  # They may read what this stage overwrites.
-            self._result(earlier, home)
+    def lower_stage(self, stage: UOp, home: Scope) -> InMemory:
+        for earlier in blocks_before(stage):  # They may read what this stage overwrites.
+            self.result(earlier, home)
         copies = self._copies.get(home.loop, [])
-        with self._filling(together := copies if block in copies else [block], home):
-            for stage in together:
-                self._fill_stage(stage, home)
-        result: InScratch = home.blocks[block]
+        with self._between_barriers(together := copies if stage in copies else [stage], home):
+            for each in together:
+                self._fill_stage(each, home)
+        result = home.results[stage]
+        assert isinstance(result, InMemory)
         return result
 
+    def _memory_of(self, stage: UOp, home: Scope) -> InMemory:
+        shared, scratch = self.placement.shared, self.placement.scratch
+        op, offsets = (SsaOp.SHARED, shared) if stage in shared else (SsaOp.SCRATCH, scratch)
+        pointer = self.emit.append(home.region, op, stage.dtype, 1, (), offsets[stage])
+        return InMemory(pointer, self.kernel.stage_layouts[stage])
+
     @contextlib.contextmanager
-    def _filling(self, stages: Sequence[UOp], home: Scope) -> Iterator[None]:
-        is_first = all(block.op is not Ops.STAGE for block in home.blocks)
+    def _between_barriers(self, stages: Sequence[UOp], home: Scope) -> Iterator[None]:
+        """Surrounds the code that fills `stages`, and then publishes them as results."""
+        is_first = all(block.op is not Ops.STAGE for block in home.results)
         if home.loop is not None or home.region.depth or not is_first:
-            self._barrier(home.region)  # The last contents may still have readers.
+            self._barrier(home.region)  # The previous contents may still have readers.
         yield
         self._barrier(home.region)
-        # Readers get a pointer that is made after the barrier, so that none is hoisted above it.
-        home.blocks |= {s: InScratch(self._scratch(s, home), (), 0, None) for s in stages}
+        # Readers get a new pointer after the barrier, so that no load is hoisted above it.
+        home.results |= {stage: self._memory_of(stage, home) for stage in stages}
+
+    def _fill_stage(self, stage: UOp, home: Scope) -> None:
+        emit, scan, guards = self.emit, scan_op(stage), own_guards(stage)
+        to = self._memory_of(stage, home).locate(stage.index)
+        count = len(self.written_positions(stage))
+        initial = [self.identity(stage, scan)] * count if scan else []
+
+        def body(scope: Scope, carried: Carried) -> Carried:
+            self.lower_nested(stage, scope)
+            writes, accumulators = self.writes(stage, stage.value, scope), list(carried)
+            if scan is not None:
+                terms = [
+                    emit.alu(Ops.WHERE, self.mask(guards, scope, write.at), write.value, identity)
+                    for write, identity in zip(writes, initial, strict=True)
+                ]
+                for i, scanned in enumerate(self._across_threads(stage, scan, terms, scope)):
+                    value = emit.alu(scan, accumulators[i], scanned.prefix)
+                    writes[i] = writes[i]._replace(value=value)
+                    accumulators[i] = emit.alu(scan, accumulators[i], scanned.reduced)
+            self.write_all(to, scope, writes)
+            return accumulators
+
+        self.nest(self.loops_of(stage), guards, home, initial, body)
 
     def nest(
         self, loops: Sequence[UOp], guards: Sequence[UOp], scope: Scope, carried: Carried,
-        body: Body, subtotals: bool = False,
+        body: Body, partial_sums: bool = False,
     ) -> Carried:  # fmt: skip
-        """A loop that prefetches reads its next copies into registers, and then does its work."""
-        emit, count = self.emit, len(carried)
+        """Software-pipelines a loop that has a PREFETCH.
+
+        Each iteration stores its copies to shared memory from registers, loads those of the next
+        iteration into the registers, and only then computes.
+        """
+        emit, count, inner = self.emit, len(carried), loops[1:]
         copies = self._copies.get(loops[0], []) if loops and loops[0].arg.prefetch else []
-        ahead = sum(map(self._registers_for, copies))
-        if not 0 < ahead <= _MOST_AHEAD or (subtotals and volume(loops[1:]) >= SHORTEST_SUBTOTAL):
-            return super().nest(loops, guards, scope, carried, body, subtotals)
+        fits = 0 < sum(map(self._registers_for, copies)) <= GPU.max_prefetch_registers
+        if not fits or (partial_sums and volume(inner) >= MIN_PARTIAL_SUM):
+            return super().nest(loops, guards, scope, carried, body, partial_sums)
         loop = loops[0]
 
-        def read(at: Value, region: Region) -> Carried:
-            there = scope.enter(loop, emit.alu(Ops.MIN, at, emit.const(loop.high)), region, {})
+        def prefetch(counter: SsaValue, region: Region) -> Carried:
+            ahead = scope.enter(loop, emit.alu(Ops.MIN, counter, emit.const(loop.high)), region, {})
             return [
                 word
-                for copy, each, every in self._steps_of(copies, there)
-                for word in self._in_words([self.value(copy.src[1], each, s) for s in every])
+                for copy, each, every in self._unrolled_copies(copies, ahead)
+                for word in self._packed([self.value(copy.value, each, at) for at in every])
             ]
 
-        def step(inside: Scope, carried: Carried) -> Carried:
+        def iteration(inside: Scope, carried: Carried) -> Carried:
             values = (emit.extract(word, i) for word in carried[count:] for i in range(word.lanes))
-            with self._filling(copies, inside):
-                for copy, each, every in self._steps_of(copies, inside):
-                    writes = [(s, next(values), self.stores(copy, each, s)) for s in every]
-                    place = self.kernel.rooms[copy].place(copy.src[2])
-                    self.write_all(self._scratch(copy, inside), place, each, writes)
-            following = read(emit.shifted(inside.counters[loop], 1), inside.region)
-            return (
-                self.nest(loops[1:], guards, inside, carried[:count], body, subtotals) + following
-            )
+            with self._between_barriers(copies, inside):
+                for copy, each, every in self._unrolled_copies(copies, inside):
+                    writes = [Write(p, next(values), self.store_mask(copy, each, p)) for p in every]
+                    self.write_all(self._memory_of(copy, inside).locate(copy.index), each, writes)
+            following = prefetch(emit.add_constant(inside.counters[loop], 1), inside.region)
+            return self.nest(inner, guards, inside, carried[:count], body, partial_sums) + following
 
-        first = read(self._pieces(loop, guards, scope)[0].start, scope.region)
-        return super().nest([loop], guards, scope, carried + first, step)[:count]
-
-    def _unrolled_in_stage(self, block: UOp) -> list[UOp]:
-        return [*self.unrolled_in(block), *filter(is_unrolled, own_ranges(block))]
+        first = prefetch(self.segments(loop, guards, scope)[0].start, scope.region)
+        return super().nest([loop], guards, scope, carried + first, iteration)[:count]
 
     def _registers_for(self, copy: UOp) -> int:
-        vector = volume(self._unrolled_in_stage(copy)) * copy.dtype.itemsize
-        return volume(self.kernel.nest_of(copy)[1]) * -(-vector // 4)
+        nbytes = len(self.written_positions(copy)) * copy.dtype.itemsize
+        return volume(self.loops_of(copy)) * -(-nbytes // _REGISTER_BYTES)
 
-    def _in_words(self, values: list[Value]) -> list[Value]:
-        count = 4 // values[0].dtype.itemsize
+    def _packed(self, values: list[SsaValue]) -> list[SsaValue]:
+        """Narrow values, several to a register."""
+        count = _REGISTER_BYTES // values[0].dtype.itemsize
         if count < 2 or len(values) % count:
             return values
         return [self.emit.build(values[i : i + count]) for i in range(0, len(values), count)]
 
-    def _steps_of(
+    def _unrolled_copies(
         self, copies: Sequence[UOp], home: Scope
-    ) -> Iterator[tuple[UOp, Scope, list[Steps]]]:
-        """With the loops of each copy unrolled."""
+    ) -> Iterator[tuple[UOp, Scope, list[Position]]]:
+        """A scope for each iteration of each copy's loops, and the positions that it writes."""
         for copy in copies:
-            every = list(each_step(self._unrolled_in_stage(copy), None))
-            for turn in each_step(self.kernel.nest_of(copy)[1], None):
-                counters = {rng: self.emit.const(step) for rng, step in turn.items()}
+            every = self.written_positions(copy)
+            for iteration in positions(self.loops_of(copy)):
+                counters = {rng: self.emit.const(index) for rng, index in iteration.items()}
                 yield copy, Scope(home.region, home, None, home.counters | counters), every
 
-    def _fill_stage(self, block: UOp, home: Scope) -> None:
-        emit, scan, term = self.emit, self._scan_of(block), block.src[1]
-        pointer, place = self._scratch(block, home), self.kernel.rooms[block].place(block.src[2])
-        every = list(each_step(self._unrolled_in_stage(block), None))
 
-        def body(scope: Scope, totals: Carried) -> Carried:
-            self._run_nested(block, scope)
-            writes, totals = self._writes(block, term, scope, every), list(totals)
-            if scan is not None:
-                terms = [
-                    emit.alu(Ops.WHERE, self.mask(own_guards(block), scope, steps), value, first)
-                    for (steps, value, _), first in zip(writes, start, strict=True)
-                ]
-                for i, (total, so_far) in enumerate(self._across(block, scan, terms, scope.region)):
-                    writes[i] = writes[i][0], emit.alu(scan, totals[i], so_far), writes[i][2]
-                    totals[i] = emit.alu(scan, totals[i], total)
-            self.write_all(pointer, place, scope, writes)
-            return totals
-
-        start = [self._start(block, scan)] * len(every) if scan else []
-        self.nest(self.kernel.nest_of(block)[1], own_guards(block), home, start, body)
-
-
-def _for_the_whole_block(guard: UOp, grid: Sequence[UOp]) -> UOp:
-    """A guard that holds wherever `guard` does for any thread and step of a block."""
+def _for_any_thread(guard: UOp, grid: Sequence[UOp]) -> UOp:
+    """A guard on the grid alone, which holds if `guard` may hold anywhere in the thread block."""
     weights, offset = sym.terms(guard)
     fixed = {term: weight for term, weight in weights.items() if term.counters <= set(grid)}
-    others = sym.weighted_sum(item for item in weights.items() if item[0] not in fixed)
+    others = sym.weighted_sum((term, weights[term]) for term in weights if term not in fixed)
     return sym.weighted_sum(fixed.items(), offset + others.low)

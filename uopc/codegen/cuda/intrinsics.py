@@ -1,18 +1,16 @@
-"""The few definitions that a kernel's source may need. None of them takes a header."""
-
-from __future__ import annotations
+"""Device functions, in inline PTX, that a kernel's source may need. They use no CUDA header."""
 
 from uopc.dtype import DType, dtypes
 
 _DEVICE = "static __device__ __forceinline__"
 
 PACK = "template <class T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };"
-FROM_HALF = f"""{_DEVICE} float from_half(unsigned short x) {{
+FROM_FP16 = f"""{_DEVICE} float from_half(unsigned short x) {{
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
   return y;
 }}"""
-TO_HALF = f"""{_DEVICE} unsigned short to_half(float x) {{
+TO_FP16 = f"""{_DEVICE} unsigned short to_half(float x) {{
   unsigned short y;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
   return y;
@@ -24,7 +22,7 @@ TO_TF32 = f"""{_DEVICE} unsigned to_tf32(float x) {{
 }}"""
 
 
-def _places(first: int, count: int) -> str:
+def _operand_list(first: int, count: int) -> str:
     return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
 
 
@@ -36,7 +34,7 @@ def load_matrix(count: int, transposed: bool) -> tuple[str, str]:
     definition = f"""{_DEVICE} Pack<unsigned, {count}> {name}(const void* row) {{
   Pack<unsigned, {count}> y;
   unsigned address = (unsigned)__cvta_generic_to_shared(row);
-  asm volatile("{instruction} {_places(0, count)}, [%{count}];"
+  asm volatile("{instruction} {_operand_list(0, count)}, [%{count}];"
     : {results} : "r"(address) : "memory");
   return y;
 }}"""
@@ -44,7 +42,7 @@ def load_matrix(count: int, transposed: bool) -> tuple[str, str]:
 
 
 def mma(dtype: DType, capability: int) -> tuple[str, str]:
-    """Likewise. Before sm_80 the instruction is half as deep, so there are two."""
+    """The function's name and definition. Before sm_80, k is half as long and it takes two mmas."""
     kind = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32"}[dtype]
     groups = ["a0 a1 a2 a3 b0 b1"] if capability >= 80 else ["a0 a1 b0", "a2 a3 b1"]
     depth = 16 if capability >= 80 and kind != "tf32" else 8
@@ -55,10 +53,10 @@ def mma(dtype: DType, capability: int) -> tuple[str, str]:
         "    float c0, float c1, float c2, float c3) {",
     ]
     for words in map(str.split, groups):
-        of_b, totals = len(words) // 3, _places(0, 4)
-        operands = f"{totals}, {_places(4, 2 * of_b)}, {_places(4 + 2 * of_b, of_b)}, {totals}"
+        count, c = len(words) // 3, _operand_list(0, 4)  # A has twice the words of B.
+        a, b = _operand_list(4, 2 * count), _operand_list(4 + 2 * count, count)
         lines += [
-            f'  asm volatile("{instruction} {operands};"',
+            f'  asm volatile("{instruction} {c}, {a}, {b}, {c};"',
             '    : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)',
             "    : " + ", ".join(f'"r"({word})' for word in words) + ");",
         ]

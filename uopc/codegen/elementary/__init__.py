@@ -1,10 +1,12 @@
-"""Expands exp, log, sin and their kin into branch-free arithmetic, which vectorises."""
+"""Expands the elementary functions (exp, log, sin, ...) into branch-free arithmetic.
 
-from __future__ import annotations
+Each formula reduces its argument to a small interval, evaluates a minimax polynomial there, and
+undoes the reduction. Unlike a call to libm, it vectorises and gives the same bits on each target.
+"""
 
 from collections.abc import Callable
 
-from uopc.codegen.elementary import exponential, logarithm, periodic, power
+from uopc.codegen.elementary import exponential, periodic
 from uopc.dtype import dtypes
 from uopc.ir.ops import ELEMENTARY, Ops
 from uopc.ir.rewrite import Pattern, Rules
@@ -18,14 +20,14 @@ _FORMULAS: dict[Ops, Callable[..., UOp]] = {
     Ops.EXPM1: exponential.expm1,
     Ops.TANH: exponential.tanh,
     Ops.ERF: exponential.erf,
-    Ops.LOG: logarithm.log,
-    Ops.LOG2: logarithm.log2,
-    Ops.LOG1P: logarithm.log1p,
+    Ops.LOG: exponential.log,
+    Ops.LOG2: exponential.log2,
+    Ops.LOG1P: exponential.log1p,
+    Ops.POW: exponential.power,
     Ops.SIN: periodic.sin,
     Ops.COS: periodic.cos,
     Ops.ATAN: periodic.atan,
     Ops.FMOD: periodic.fmod,
-    Ops.POW: power.power,
 }
 
 

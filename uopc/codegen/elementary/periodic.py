@@ -1,19 +1,9 @@
 """Periodic functions, and the arctangent."""
 
-from __future__ import annotations
-
 import math
 
-from uopc.codegen.elementary import coefficients
-from uopc.codegen.elementary.floats import (
-    bits_of,
-    flip_sign,
-    fma,
-    mantissa_bits,
-    polynomial,
-    rounder,
-    sign_bit,
-)
+from uopc.codegen.elementary import coefficients, floats
+from uopc.codegen.elementary.floats import bits_of, flip_sign, fma, polynomial, sign_bit
 from uopc.dtype import dtypes
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
@@ -27,21 +17,22 @@ _REDUCIBLE = {dtypes.float32: 2.0**18, dtypes.float64: 2.0**40}
 
 
 def sin(x: UOp) -> UOp:
-    size = x.alu(Ops.ABS)
-    usual = flip_sign(_sine(size, quarter_turns=0), sign_bit(x))
-    return _rarely(size > _REDUCIBLE[x.dtype], usual, Ops.SIN, x)
+    magnitude = x.alu(Ops.ABS)
+    usual = flip_sign(_sine(magnitude, quarter_turns=0), sign_bit(x))
+    return _libm_where(magnitude > _REDUCIBLE[x.dtype], usual, Ops.SIN, x)
 
 
 def cos(x: UOp) -> UOp:
-    size = x.alu(Ops.ABS)
-    return _rarely(size > _REDUCIBLE[x.dtype], _sine(size, quarter_turns=1), Ops.COS, x)
+    magnitude = x.alu(Ops.ABS)
+    usual = _sine(magnitude, quarter_turns=1)
+    return _libm_where(magnitude > _REDUCIBLE[x.dtype], usual, Ops.COS, x)
 
 
 def atan(x: UOp) -> UOp:
     """Above 1, atan(x) is pi / 2 - atan(1 / x)."""
-    size = x.alu(Ops.ABS)
-    is_steep = size > 1
-    t = is_steep.where(1 / size, size)
+    magnitude = x.alu(Ops.ABS)
+    is_steep = magnitude > 1
+    t = is_steep.where(1 / magnitude, magnitude)
     cube, series = t * t * t, polynomial(t * t, coefficients.ATAN[x.dtype])
     half_pi, half_pi_rest, _ = _HALF_PI[x.dtype]
     steep = half_pi - (t + fma(cube, series, -half_pi_rest))
@@ -50,17 +41,17 @@ def atan(x: UOp) -> UOp:
 
 def fmod(x: UOp, y: UOp) -> UOp:
     """While the quotient fits the mantissa it is at most 1 too large, and each step is exact."""
-    size, period = x.alu(Ops.ABS), y.alu(Ops.ABS)
-    quotient = (size / period).alu(Ops.TRUNC)
-    rest = fma(-quotient, period, size)
+    magnitude, period = x.alu(Ops.ABS), y.alu(Ops.ABS)
+    quotient = (magnitude / period).alu(Ops.TRUNC)
+    rest = fma(-quotient, period, magnitude)
     rest = (rest < 0).where(rest + period, rest)
-    usual = (size < period).where(x, flip_sign(rest, sign_bit(x)))
-    return _rarely(quotient >= 2.0 ** mantissa_bits(x.dtype), usual, Ops.FMOD, x, y)
+    usual = (magnitude < period).where(x, flip_sign(rest, sign_bit(x)))
+    return _libm_where(quotient >= 2.0 ** floats.mantissa_bits(x.dtype), usual, Ops.FMOD, x, y)
 
 
 def _sine(x: UOp, quarter_turns: int) -> UOp:
     """sin(x + quarter_turns pi / 2), by Cody and Waite's reduction to a quadrant."""
-    shift = rounder(x.dtype, quarter_turns)
+    shift = floats.rounding_shift(x.dtype, quarter_turns)
     shifted = fma(x, 2 / math.pi, shift)
     r = x
     for part in _HALF_PI[x.dtype]:
@@ -72,5 +63,6 @@ def _sine(x: UOp, quarter_turns: int) -> UOp:
     return flip_sign((quadrant & 1).eq(0).where(sine, cosine), sign)
 
 
-def _rarely(condition: UOp, usual: UOp, op: Ops, *operands: UOp) -> UOp:
+def _libm_where(condition: UOp, usual: UOp, op: Ops, *operands: UOp) -> UOp:
+    """`usual`, except that where `condition` holds the C library computes `op`."""
     return UOp(Ops.RARELY, usual.dtype, (condition, usual, *operands), op, usual.shape)

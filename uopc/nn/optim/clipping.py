@@ -1,17 +1,12 @@
 """Limits on gradients, applied between `backward` and the optimiser's step."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterable
 
-from uopc.dtype import dtypes, promote
 from uopc.errors import ArgumentError
 from uopc.nn.optim.optimizers import unique
 from uopc.tensor import Tensor, no_grad
-
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -31,12 +26,12 @@ def clip_grad_norm_(
     if not (grads := _gradients(parameters)):
         return Tensor(0.0)
     with no_grad():
-        sizes = [grad.cast(promote(grad.dtype, dtypes.float32)).abs() for grad in grads]
+        magnitudes = [grad._widened().abs() for grad in grads]
         if norm_type == math.inf:
-            norm = functools.reduce(Tensor.maximum, [size.max() for size in sizes])
+            norm = functools.reduce(Tensor.maximum, [x.max() for x in magnitudes])
         else:
-            total = functools.reduce(Tensor.add, [(size**norm_type).sum() for size in sizes])
-            norm = total ** (1 / norm_type)
+            sums = [(x**norm_type).sum() for x in magnitudes]
+            norm = functools.reduce(Tensor.add, sums) ** (1 / norm_type)
         scale = (max_norm / (norm + 1e-6)).minimum(1).contiguous()
         for grad in grads:
             grad.assign((grad * scale).cast(grad.dtype))

@@ -1,9 +1,14 @@
-"""Optimisers. Their state is in lasting tensors, so that `jit` and checkpoints see all of it."""
+"""Optimisers. All their state is in tensors that are updated in place, for `jit` and checkpoints.
 
-from __future__ import annotations
+There are two update rules: `LARS`, of which `SGD` and `Muon` are cases, and `LAMB`, of which `Adam`
+and `AdamW` are. A parameter that is frozen at first joins `params` at the end once it is unfrozen.
+Checkpoints name the state of such a *late* parameter by its index in the constructor's list.
+"""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +16,11 @@ from uopc.dtype import DType, dtypes, promote, storage_type
 from uopc.errors import ArgumentError, DeviceError, GradientError, ShapeError
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.arguments import device_of, fixed
+from uopc.util.warn import warn
 
-__all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Muon", "Optimizer", "OptimizerGroup"]
 
-
-def lasting(shape: Sequence[int], value: float, dtype: DType, device: str) -> Tensor:
-    """State that is in memory from the start, so that the first step compiles as the rest do."""
+def state_tensor(shape: Sequence[int], value: float, dtype: DType, device: str) -> Tensor:
+    """A buffer, not a lazy constant, so that the first step has the same kernels as the rest."""
     values = np.full(shape, value, storage_type(dtype))
     return Tensor(values, device, requires_grad=False).is_param_(False)
 
@@ -25,22 +29,20 @@ def unique(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.cast(promote(x.dtype, dtypes.float32))
+def _is_trainable(x: Tensor) -> bool:
+    return x.requires_grad is not False and x._is_param
 
 
-def _zeros_for(params: Sequence[Tensor]) -> list[Tensor]:
-    return [
-        lasting(fixed("optimiser", p.shape), 0, promote(p.dtype, dtypes.float32), p.device)
-        for p in params
-    ]
+def _zeros_for(param: Tensor) -> Tensor:
+    dtype = promote(param.dtype, dtypes.float32)
+    return state_tensor(fixed("optimiser", param.shape), 0, dtype, param.device)
 
 
 def _norm(x: Tensor) -> Tensor:
     return (x * x).sum().sqrt()
 
 
-def _require(name: str, limit: float = math.inf, **values: float) -> None:
+def _check_range(name: str, limit: float = math.inf, **values: float) -> None:
     for argument, value in values.items():
         if not 0 <= value < limit:
             raise ArgumentError(f"{name}: {argument} must be in [0, {limit}), got {value}")
@@ -49,10 +51,15 @@ def _require(name: str, limit: float = math.inf, **values: float) -> None:
 class Optimizer:
     """Updates `params` from their gradients.
 
-    Tensors that are not floats, refuse gradients or have `is_param` false are left alone, and so
-    is a parameter in a step in which it has no gradient. `fused` changes nothing: the compiler
-    decides what to fuse. The state is on the parameters' device, which `device` can only confirm.
+    Tensors that are not floats are left alone, and so is a parameter in a step in which it has no
+    gradient. One that refuses gradients or has `is_param` false joins once that changes. `fused`
+    changes nothing: the compiler decides what to fuse. The state is on the parameters' device,
+    which `device` can only confirm.
     """
+
+    _PER_PARAMETER: tuple[str, ...] = ("params",)  # Attributes with an entry for each parameter.
+    _frozen: Mapping[int, Tensor] = MappingProxyType({})  # By index in the constructor's list.
+    _late: tuple[int, ...] = ()  # The indices of those that joined later, and so come last.
 
     def __init__(
         self,
@@ -68,25 +75,73 @@ class Optimizer:
         for tensor in given:
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name}: expected tensors, got {type(tensor).__name__}")
-        self.params = [p for p in given if p.is_param and p.requires_grad is not False]
+        self.params = [p for p in given if _is_trainable(p)]
         if not self.params:
-            raise ArgumentError(
-                f"{name}: there is no parameter to train among {len(given)} tensors"
-            )
+            raise ArgumentError(f"{name}: there is no parameter to train in {len(given)} tensors")
         if any(p.requires_grad and not p._is_leaf for p in self.params):
             raise GradientError(f"{name}: a parameter is computed from others: detach() it first")
-        home = self.params[0].device if device is None else device_of(device)
-        if away := [param.device for param in self.params if param.device != home]:
+        device = self.params[0].device if device is None else device_of(device)
+        if others := [param.device for param in self.params if param.device != device]:
             raise DeviceError(
-                f"{name}: expected every parameter on {home}, got one on {away[0]}: "
+                f"{name}: expected every parameter on {device}, got one on {others[0]}: "
                 "move it with to_, or use an OptimizerGroup with an optimiser for each device"
             )
         for param in self.params:
             param.requires_grad = True
         any_double = any(param.dtype is dtypes.float64 for param in self.params)
+        lr_dtype = dtypes.float64 if any_double else dtypes.float32
         # Kept under the property's own name, which is then its name in checkpoints.
-        vars(self)["lr"] = lasting((1,), 0, dtypes.float64 if any_double else dtypes.float32, home)
+        vars(self)["lr"] = state_tensor((1,), 0, lr_dtype, device)
         self.lr = lr
+        untrained = {index: p for index, p in enumerate(given) if not _is_trainable(p)}
+        self._frozen = {index: p for index, p in untrained.items() if p.dtype.is_float}
+
+    @property
+    def params(self) -> list[Tensor]:
+        """The tensors that it trains. One that was frozen at first joins them once it is not."""
+        self._unfreeze([index for index, param in self._frozen.items() if _is_trainable(param)])
+        params: list[Tensor] = vars(self)["params"]
+        return params
+
+    @params.setter
+    def params(self, params: list[Tensor]) -> None:
+        vars(self)["params"] = params
+
+    def _unfreeze(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            param = self._frozen[index]
+            self._frozen = {other: p for other, p in self._frozen.items() if other != index}
+            if self._add_state(param):
+                vars(self)["params"].append(param)
+                self._late += (index,)
+                param.requires_grad = param.requires_grad is not False
+
+    def _add_state(self, param: Tensor) -> bool:
+        """Extends the state by one parameter, if this class knows how."""
+        warn(
+            f"{type(self).__name__}: a tensor that was frozen when this optimiser was made is not "
+            "trained: make the optimiser again"
+        )
+        return False
+
+    def _state_members(self) -> Iterable[tuple[str, Any]]:
+        """What `get_state_dict` walks. No name depends on the order in which parameters joined."""
+        first = len(self.params) - len(self._late)
+        members = {name: x for name, x in vars(self).items() if name not in ("_frozen", "_late")}
+        lists = {name: members[name] for name in self._PER_PARAMETER if self._late}
+        late = {
+            index: {name: entries[row : row + 1] for name, entries in lists.items()}
+            for row, index in enumerate(self._late, first)
+        }
+        return (members | {name: x[:first] for name, x in lists.items()} | {"late": late}).items()
+
+    def _members_to_load(self, is_saved: Callable[[str], bool]) -> Iterable[tuple[str, Any]]:
+        """What `load_state_dict` walks. The late parameters are those in the saved state."""
+        saved = [i for i in (*self._frozen, *self._late) if is_saved(f"late.{i}.params.0")]
+        self._unfreeze([index for index in saved if index in self._frozen])
+        members = dict(self._state_members())
+        late = {index: x for index, x in members["late"].items() if index in saved}
+        return (members | {"late": late}).items()
 
     @property
     def lr(self) -> Tensor:
@@ -97,7 +152,7 @@ class Optimizer:
     @lr.setter
     def lr(self, value: float | Tensor) -> None:
         if not isinstance(value, Tensor):
-            _require(type(self).__name__, lr=value)
+            _check_range(type(self).__name__, lr=value)
             value = Tensor(np.array([value], storage_type(self.lr.dtype)), self.lr.device)
         if value.numel() != 1:
             raise ShapeError(f"lr: expected one number, got the shape {value.shape}")
@@ -110,10 +165,18 @@ class Optimizer:
             param.grad = None
 
     def step(self) -> None:
-        """Updates the parameters now. If a bad index comes to light, nothing changes."""
-        with Tensor._all_or_nothing():
+        """Updates the parameters now. If that raises, as for a bad index, nothing changes."""
+
+        def update() -> None:
             if written := self.schedule_step():
                 Tensor.realize(*written)
+            elif all(param.grad is None for param in self.params):
+                warn(
+                    f"{type(self).__name__}.step: no parameter has a gradient, so nothing changes: "
+                    "call backward first, on a loss that was computed from these very tensors"
+                )
+
+        Tensor._all_or_nothing(update)
 
     def schedule_step(self) -> list[Tensor]:
         """Writes the update without computing it, and returns the tensors to realize."""
@@ -122,7 +185,7 @@ class Optimizer:
             return self._update(grads) if grads else []
 
     def _update(self, grads: dict[int, Tensor]) -> list[Tensor]:
-        """Assigns the parameters at these places and their state, and returns all that it wrote."""
+        """Updates the parameters at these indices and their state. Returns all that it wrote."""
         raise NotImplementedError
 
 
@@ -134,6 +197,12 @@ class OptimizerGroup(Optimizer):
             raise ArgumentError("OptimizerGroup: expected at least one optimiser")
         self.optimizers = optimizers
         self.params = unique(param for optimizer in optimizers for param in optimizer.params)
+        frozen = unique(param for optimizer in optimizers for param in optimizer._frozen.values())
+        trained = set(map(id, self.params))
+        self._frozen = {index: p for index, p in enumerate(frozen) if id(p) not in trained}
+
+    def _add_state(self, param: Tensor) -> bool:
+        return True  # The state is in the member optimisers.
 
     def __getitem__(self, index: int) -> Optimizer:
         return self.optimizers[index]
@@ -159,6 +228,8 @@ class LARS(Optimizer):
     the gradient rather than shrinking the weight. `ns_steps` orthogonalises each step.
     """
 
+    _PER_PARAMETER = ("params", "b")
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -174,22 +245,26 @@ class LARS(Optimizer):
         device: str | None = None,
         fused: bool = False,
     ) -> None:
-        _require(type(self).__name__, momentum=momentum, weight_decay=weight_decay, tcoef=tcoef)
+        _check_range(type(self).__name__, momentum=momentum, weight_decay=weight_decay, tcoef=tcoef)
         if ns_steps and not ns_coefficients:
             raise ArgumentError(f"{type(self).__name__}: ns_steps needs ns_coefficients")
         super().__init__(params, lr, device)
         self.momentum, self.wd, self.tcoef = momentum, weight_decay, tcoef
         self.ns_steps, self.ns_coefficients = ns_steps, ns_coefficients
         self.nesterov, self.classic, self.pre_wd = nesterov, classic, pre_wd
-        self.b = _zeros_for(self.params) if momentum else []
+        self.b = [*map(_zeros_for, self.params)] if momentum else []  # The momentum buffers.
+
+    def _add_state(self, param: Tensor) -> bool:
+        self.b += [_zeros_for(param)] if self.b else []
+        return True
 
     def _update(self, grads: dict[int, Tensor]) -> list[Tensor]:
-        written = []
-        for place, grad in grads.items():
-            param = self.params[place]
-            weight, step = _wide(param), _wide(grad)
+        params, written = self.params, []
+        for index, grad in grads.items():
+            param = params[index]
+            weight, step = param._widened(), grad._widened()
             lr = self.lr.reshape(()).cast(weight.dtype)
-            rate = lr * self._trust(weight, step) if self.tcoef else lr
+            rate = lr * self._trust_ratio(weight, step) if self.tcoef else lr
             if self.wd and self.pre_wd:
                 step = step + self.wd * weight
             elif self.wd:
@@ -197,7 +272,7 @@ class LARS(Optimizer):
             if self.classic:
                 step = step * rate
             if self.b:
-                velocity = self.b[place].assign(self.momentum * self.b[place] + step)
+                velocity = self.b[index].assign(self.momentum * self.b[index] + step)
                 written.append(velocity)
                 step = step + self.momentum * velocity if self.nesterov else velocity
             if self.ns_steps and self.ns_coefficients:
@@ -208,9 +283,10 @@ class LARS(Optimizer):
             written.append(param.assign((weight - step).cast(param.dtype)))
         return written
 
-    def _trust(self, weight: Tensor, grad: Tensor) -> Tensor:
-        size, slope = _norm(weight), _norm(grad)
-        return ((size > 0) & (slope > 0)).where(self.tcoef * size / (slope + self.wd * size), 1)
+    def _trust_ratio(self, weight: Tensor, grad: Tensor) -> Tensor:
+        w_norm, g_norm = _norm(weight), _norm(grad)
+        both_nonzero = (w_norm > 0) & (g_norm > 0)
+        return both_nonzero.where(self.tcoef * w_norm / (g_norm + self.wd * w_norm), 1)
 
 
 class SGD(LARS):
@@ -234,7 +310,7 @@ class SGD(LARS):
 
 
 class Muon(LARS):
-    """Momentum whose step, as a matrix with a row for each place on axis 0, is orthogonalised."""
+    """Momentum whose step, as a matrix with a row for each index of axis 0, is orthogonalised."""
 
     def __init__(
         self,
@@ -257,6 +333,8 @@ class Muon(LARS):
 class LAMB(Optimizer):
     """AdamW, with each tensor's step scaled by `|weight| / |step|` unless `adam`."""
 
+    _PER_PARAMETER = ("params", "m", "v", "m_weight", "v_weight")
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -269,40 +347,45 @@ class LAMB(Optimizer):
         device: str | None = None,
         fused: bool = False,
     ) -> None:
-        _require(type(self).__name__, 1, b1=b1, b2=b2)
-        _require(type(self).__name__, eps=eps, weight_decay=weight_decay)
+        _check_range(type(self).__name__, 1, b1=b1, b2=b2)
+        _check_range(type(self).__name__, eps=eps, weight_decay=weight_decay)
         super().__init__(params, lr, device)
         self.b1, self.b2, self.eps, self.wd, self.adam = b1, b2, eps, weight_decay, adam
-        self.m, self.v = _zeros_for(self.params), _zeros_for(self.params)
-        # 1 - b ** steps for each parameter: the same running mean as m or v, but of ones.
-        self.m_weight = lasting((len(self.params),), 0, self.lr.dtype, self.lr.device)
-        self.v_weight = lasting((len(self.params),), 0, self.lr.dtype, self.lr.device)
+        self.m, self.v = [*map(_zeros_for, self.params)], [*map(_zeros_for, self.params)]
+        # Each parameter's bias corrections, 1 - b ** steps, computed as running means of ones.
+        self.m_weight = state_tensor((len(self.params),), 0, self.lr.dtype, self.lr.device)
+        self.v_weight = state_tensor((len(self.params),), 0, self.lr.dtype, self.lr.device)
+
+    def _add_state(self, param: Tensor) -> bool:
+        self.m.append(_zeros_for(param))
+        self.v.append(_zeros_for(param))
+        self.m_weight = self.m_weight.pad((0, 1)).requires_grad_(False).is_param_(False)
+        self.v_weight = self.v_weight.pad((0, 1)).requires_grad_(False).is_param_(False)
+        return True
 
     def _update(self, grads: dict[int, Tensor]) -> list[Tensor]:
-        written = [self.m_weight, self.v_weight]
-        for total, decay in zip(written, (self.b1, self.b2), strict=True):
-            advanced = decay * total + (1 - decay)
-            if len(grads) < len(self.params):
-                stepping = Tensor(
-                    [place in grads for place in range(len(self.params))], total.device
-                )
-                advanced = stepping.where(advanced, total)
-            total.assign(advanced)
+        params, written = self.params, [self.m_weight, self.v_weight]
+        for correction, decay in zip(written, (self.b1, self.b2), strict=True):
+            advanced = decay * correction + (1 - decay)
+            if len(grads) < len(params):
+                has_grad = Tensor([i in grads for i in range(len(params))], correction.device)
+                advanced = has_grad.where(advanced, correction)
+            correction.assign(advanced)
         # With the corrections folded into these, an element costs one root and one division.
         root = self.v_weight.sqrt()
         gains = ((self.lr * root if self.adam else root) / self.m_weight).contiguous()
-        floors = (self.eps * root).contiguous()
-        for place, grad in grads.items():
-            param, m, v = self.params[place], self.m[place], self.v[place]
-            weight, grad = _wide(param), _wide(grad)
-            lr, gain, floor = (x.cast(m.dtype) for x in (self.lr[0], gains[place], floors[place]))
+        epsilons = (self.eps * root).contiguous()
+        for index, grad in grads.items():
+            param, m, v = params[index], self.m[index], self.v[index]
+            weight, grad = param._widened(), grad._widened()
+            lr, gain, eps = (x.cast(m.dtype) for x in (self.lr[0], gains[index], epsilons[index]))
             m.assign(self.b1 * m + (1 - self.b1) * grad)
             v.assign(self.b2 * v + (1 - self.b2) * (grad * grad))
-            step = gain * m / (v.sqrt() + floor)
+            step = gain * m / (v.sqrt() + eps)
             if not self.adam:
                 step = step + self.wd * weight if self.wd else step
-                size, length = _norm(weight), _norm(step)
-                step = step * (lr * ((size > 0) & (length > 0)).where(size / length, 1))
+                w_norm, s_norm = _norm(weight), _norm(step)
+                step = step * (lr * ((w_norm > 0) & (s_norm > 0)).where(w_norm / s_norm, 1))
             elif self.wd:
                 weight = weight * (1 - self.wd * lr)
             written += [m, v, param.assign((weight - step).cast(param.dtype))]
@@ -327,7 +410,7 @@ class AdamW(LAMB):
 
 
 class Adam(LAMB):
-    """Steps by the running mean of the gradient over the root of that of its square."""
+    """Steps by the gradient's running mean, divided by the root of its running mean square."""
 
     def __init__(
         self,

@@ -1,16 +1,12 @@
 """Learning-rate schedules. Each counts its steps in a tensor, so it can step inside `jit`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 
 from uopc.dtype import dtypes
 from uopc.errors import ArgumentError
-from uopc.nn.optim.optimizers import Optimizer, OptimizerGroup, lasting
+from uopc.nn.optim.optimizers import Optimizer, OptimizerGroup, state_tensor
 from uopc.tensor import Tensor, no_grad
-
-__all__ = ["CosineAnnealingLR", "ExponentialLR", "LambdaLR", "LinearLR", "OneCycleLR", "StepLR"]
 
 
 def _rates(optimizer: Optimizer) -> list[Tensor]:
@@ -33,7 +29,7 @@ class _Schedule:
     def __init__(self, optimizer: Optimizer) -> None:
         self.rates = _rates(optimizer)
         self.initial_rates = [lr.detach().clone().is_param_(False) for lr in self.rates]
-        self.steps = lasting((1,), 0, dtypes.int64, self.rates[0].device)
+        self.steps = state_tensor((1,), 0, dtypes.int64, self.rates[0].device)
         self._write_rates()
 
     def step(self) -> None:
@@ -100,7 +96,7 @@ class LinearLR(_Schedule):
 
 
 class CosineAnnealingLR(_Schedule):
-    """Rises evenly for `warmup_steps`, falls on a cosine to `eta_min` at `T_max`, and stays."""
+    """Rises linearly for `warmup_steps`, falls on a cosine to `eta_min` at `T_max`, and stays."""
 
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, warmup_steps: int = 0
@@ -115,12 +111,12 @@ class CosineAnnealingLR(_Schedule):
 
     def _rate(self, initial: Tensor, steps: Tensor) -> Tensor:
         progress = (steps - self.warmup_steps) / (self.T_max - self.warmup_steps)
-        warmth = ((steps + 1) / (self.warmup_steps + 1)).minimum(1)
-        return _cosine(initial, self.eta_min, progress) * warmth
+        warmup = ((steps + 1) / (self.warmup_steps + 1)).minimum(1)
+        return _cosine(initial, self.eta_min, progress) * warmup
 
 
 class OneCycleLR(_Schedule):
-    """Rises to `max_lr` for the share `pct_start` of the steps and then falls, on half cosines."""
+    """Rises to `max_lr` for the fraction `pct_start` of the steps, then falls, on half cosines."""
 
     def __init__(
         self,

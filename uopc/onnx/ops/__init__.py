@@ -1,4 +1,4 @@
-"""The operators, a family to a module. Importing a module declares those in it."""
+"""The operators, a family to a module. Importing a module registers its operators."""
 
 import importlib
 import pkgutil

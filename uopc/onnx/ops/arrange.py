@@ -1,4 +1,4 @@
-"""Padding, tiling, splitting and other rearrangements whose places are known on the host."""
+"""Padding, tiling, splitting and other rearrangements whose indices are known on the host."""
 
 from __future__ import annotations
 
@@ -9,16 +9,21 @@ import numpy as np
 
 from uopc.ir import symbolic
 from uopc.ir.uop import Dim
-from uopc.onnx.checks import require_rank, unless_among
-from uopc.onnx.elements import dtype_of
-from uopc.onnx.ops.shapes import axis_in, slice_
-from uopc.onnx.registry import op
-from uopc.onnx.values import Dims, Ints, Value, as_tensor, known_number, only_item
+from uopc.onnx.elements import dtype_or
+from uopc.onnx.ops.shapes import axis_in, index_axis, slice_
+from uopc.onnx.registry import family, op, unless_among
+from uopc.onnx.values import AnyValue, Dims, Ints, as_tensor, known_number, only_item, require_rank
 from uopc.tensor import Tensor
-from uopc.tensor.arguments import axes_of, fixed, lower
+from uopc.tensor.arguments import axes_of, fixed
+from uopc.tensor.sizes import lower
+
+_BLOCK_PATTERNS = {
+    "DepthToSpace": "n {depth} h w -> n c (h i) (w j)",
+    "SpaceToDepth": "n c (h i) (w j) -> n {depth} h w",
+}
 
 
-def _filled_out(x: Tensor, sides: list[tuple[int, int]], value: Value) -> Tensor:
+def _pad_constant(x: Tensor, sides: list[tuple[int, int]], value: AnyValue) -> Tensor:
     if value is None or 0 in value.shape:
         return x.pad(sides, value=0)
     if (number := known_number(value)) is not None:
@@ -27,31 +32,31 @@ def _filled_out(x: Tensor, sides: list[tuple[int, int]], value: Value) -> Tensor
     return inside.where(x.pad(sides, value=0), as_tensor(value).reshape(()))
 
 
-def _extended(x: Tensor, axis: int, sides: tuple[int, int], mode: Any) -> Tensor:
+def _pad_by_gather(x: Tensor, axis: int, sides: tuple[int, int], mode: Any) -> Tensor:
     (size,) = fixed("Pad", [x.shape[axis]])
-    (before, after), lead = sides, (slice(None),) * axis
-    places = np.pad(np.arange(size), sides, mode)
+    indices, (before, after) = np.pad(np.arange(size), sides, mode), sides
+    head, tail = indices[:before], indices[len(indices) - after :]
     # The middle is a plain copy, which is much faster than looking up each element.
-    return x[(*lead, places[:before])].cat(x, x[(*lead, places[len(places) - after :])], dim=axis)
+    return index_axis(x, axis, head).cat(x, index_axis(x, axis, tail), dim=axis)
 
 
 @op("Pad", 2, symbolic=True, refuses=unless_among(mode=("constant", "reflect", "edge", "wrap")))
 def pad(
-    x: Tensor, pads: Ints, value: Value | None = None, axes: Ints | None = None, *,
+    x: Tensor, pads: Ints, value: AnyValue | None = None, axes: Ints | None = None, *,
     mode: str = "constant",
 ) -> Tensor:  # fmt: skip
-    """A negative amount crops, and what is left is what the other modes repeat."""
+    """A negative amount crops. The modes that repeat elements see only what is left."""
     along = axes_of("Pad", axes, x.shape)
     if len(pads) != 2 * len(along):
         raise ValueError(f"expected two pads for each of {len(along)} axes, got {pads}")
     given = {axis: (pads[n], pads[n + len(along)]) for n, axis in enumerate(along)}
     sides = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
     added = [(max(before, 0), max(after, 0)) for before, after in sides]
-    x = _filled_out(x, added, value) if mode == "constant" and any(map(any, added)) else x
+    x = _pad_constant(x, added, value) if mode == "constant" and any(map(any, added)) else x
     if min(pads, default=0) < 0:
         x = x.pad([(min(before, 0), min(after, 0)) for before, after in sides], value=0)
     for axis, amounts in enumerate(added):
-        x = _extended(x, axis, amounts, mode) if mode != "constant" and any(amounts) else x
+        x = _pad_by_gather(x, axis, amounts, mode) if mode != "constant" and any(amounts) else x
     return x
 
 
@@ -64,36 +69,30 @@ def tile(x: Tensor, repeats: Dims) -> Tensor:
 
 @op("Split", symbolic=True)
 def split(
-    x: Value, split: Dims | None = None, *,
+    x: AnyValue, split: Dims | None = None, *,
     axis: int = 0, num_outputs: int | None = None, output_count: int = 1, opset: int,
-) -> tuple[Value, ...]:  # fmt: skip
-    whole: Dim = x.shape[axis_in(axis, x.ndim)]
+) -> tuple[AnyValue, ...]:  # fmt: skip
+    length: Dim = x.shape[axis_in(axis, x.ndim)]
     if not (sizes := split):
-        (size,), count = fixed("Split", [whole]), num_outputs or output_count
+        (size,), count = fixed("Split", [length]), num_outputs or output_count
         if size % count and opset < 18:
             raise ValueError(f"cannot split {size} elements into {count} equal parts")
         each = -(-size // count)
         sizes = [min(each, max(size - each * n, 0)) for n in range(count)]
     edges = [*map(symbolic.as_dim, itertools.accumulate(sizes, initial=0))]
-    if edges[-1] != whole or min(map(lower, sizes)) < 0 or len(sizes) < output_count:
-        raise ValueError(f"cannot split {whole} elements into {output_count} parts of {sizes}")
+    if edges[-1] != length or min(map(lower, sizes)) < 0 or len(sizes) < output_count:
+        raise ValueError(f"cannot split {length} elements into {output_count} parts of {sizes}")
     return tuple([slice_(x, [start], [end], [axis]) for start, end in itertools.pairwise(edges)])
 
 
-@op("DepthToSpace", symbolic=True, refuses=unless_among(mode=("DCR", "CRD")))
-def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+@family(_BLOCK_PATTERNS, refuses=unless_among(mode=("DCR", "CRD")))
+def move_blocks(pattern: str, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     depth = "(i j c)" if mode == "DCR" else "(c i j)"
-    return x.rearrange(f"n {depth} h w -> n c (h i) (w j)", i=blocksize, j=blocksize)
-
-
-@op("SpaceToDepth", symbolic=True, refuses=unless_among(mode=("DCR", "CRD")))
-def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    depth = "(i j c)" if mode == "DCR" else "(c i j)"
-    return x.rearrange(f"n c (h i) (w j) -> n {depth} h w", i=blocksize, j=blocksize)
+    return x.rearrange(pattern.format(depth=depth), i=blocksize, j=blocksize)
 
 
 @op("Trilu", symbolic=True)
-def trilu(x: Tensor, k: Value | None = None, *, upper: int = 1) -> Tensor:
+def trilu(x: Tensor, k: AnyValue | None = None, *, upper: int = 1) -> Tensor:
     require_rank(x, 2)
     above = (x._positions(x.ndim - 1) - x._positions(x.ndim - 2)).long()
     if k is None or known_number(k) is not None:
@@ -106,4 +105,4 @@ def trilu(x: Tensor, k: Value | None = None, *, upper: int = 1) -> Tensor:
 @op("EyeLike", symbolic=True)
 def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
     require_rank(x, 2, 2)
-    return (x._positions(1) - x._positions(0) == k).cast(dtype_of(dtype) if dtype else x.dtype)
+    return (x._positions(1) - x._positions(0) == k).cast(dtype_or(dtype, x.dtype))

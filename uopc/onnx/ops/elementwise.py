@@ -1,4 +1,4 @@
-"""Arithmetic, logic and activations, an element at a time."""
+"""Elementwise arithmetic, logic and activations."""
 
 from __future__ import annotations
 
@@ -10,18 +10,12 @@ import numpy as np
 
 from uopc.dtype import dtypes
 from uopc.ir.ops import Ops
-from uopc.onnx.checks import unless_among
 from uopc.onnx.elements import dtype_of, is_narrow, name_of
-from uopc.onnx.registry import op
-from uopc.onnx.values import Value, as_tensor, known_number
+from uopc.onnx.registry import family, op, unless_among
+from uopc.onnx.values import AnyValue, Unwidened, as_float, as_tensor, known_number
 from uopc.tensor import Tensor
 
-Binary = Callable[[Tensor, Tensor], Tensor]
-
-
-def _quotient(a: Tensor, b: Tensor) -> Tensor:
-    return a.div(b, rounding_mode=None if a.dtype.is_float else "trunc")
-
+_Binary = Callable[[Tensor, Tensor], Tensor]
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": Tensor.abs, "Acos": Tensor.acos, "Acosh": Tensor.acosh, "Asin": Tensor.asin,
@@ -33,22 +27,23 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Sigmoid": Tensor.sigmoid, "Sin": Tensor.sin, "Sinh": Tensor.sinh, "Softplus": Tensor.softplus,
     "Softsign": Tensor.softsign, "Sqrt": Tensor.sqrt, "Tan": Tensor.tan, "Tanh": Tensor.tanh,
     "Erf": lambda x: x.erf().cast(x.dtype),
-    "Expm1": lambda x: x._widened()._alu(Ops.EXPM1).cast(x.dtype),
-    "Log1p": lambda x: x._widened()._alu(Ops.LOG1P).cast(x.dtype),
+    "Expm1": lambda x: x._alu(Ops.EXPM1),
+    "Log1p": lambda x: x._alu(Ops.LOG1P),
     "Sign": lambda x: x.isnan().where(x, x.sign()),
 }  # fmt: skip
-_BINARY: dict[str, Binary] = {
+_BINARY: dict[str, _Binary] = {
     "Add": Tensor.add, "And": Tensor.bitwise_and, "BitwiseAnd": Tensor.bitwise_and,
-    "BitwiseOr": Tensor.bitwise_or, "BitwiseXor": Tensor.bitwise_xor, "Div": _quotient,
+    "BitwiseOr": Tensor.bitwise_or, "BitwiseXor": Tensor.bitwise_xor,
     "Equal": Tensor.eq, "Greater": Tensor.__gt__, "GreaterOrEqual": Tensor.__ge__,
     "Less": Tensor.__lt__, "LessOrEqual": Tensor.__le__, "Mul": Tensor.mul, "Or": Tensor.bitwise_or,
     "Sub": Tensor.sub, "Xor": Tensor.bitwise_xor,
+    "Div": lambda a, b: a.div(b, rounding_mode=None if a.dtype.is_float else "trunc"),
 }  # fmt: skip
-_VARIADIC: dict[str, Binary] = {"Max": Tensor.maximum, "Min": Tensor.minimum, "Sum": Tensor.add}
+_FLT_MAX = float(np.finfo(np.float32).max)
 
 
 def _aligned(b: Tensor, a: Tensor, broadcast: int, axis: int | None) -> Tensor:
-    """Before opset 7, `axis` could say where in the shape of `a` that of `b` begins."""
+    """Before opset 7, `axis` could give the axis of `a` with which `b`'s first is aligned."""
     if not broadcast or axis is None:
         return b
     if not 0 <= (after := a.ndim - b.ndim - axis - a.ndim * (axis < 0)) <= a.ndim - b.ndim:
@@ -56,45 +51,36 @@ def _aligned(b: Tensor, a: Tensor, broadcast: int, axis: int | None) -> Tensor:
     return b.reshape(b.shape + (1,) * after)
 
 
-def _declare_unary(name: str, function: Callable[[Tensor], Tensor]) -> None:
-    @op(name, symbolic=True)
-    def unary(x: Tensor) -> Tensor:
-        return function(x)
+@family(_UNARY)
+def unary(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(x)
 
 
-def _declare_binary(name: str, function: Binary) -> None:
-    @op(name, symbolic=True)
-    def binary(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
-        return function(a, _aligned(b, a, broadcast, axis))
+@family(_BINARY)
+def binary(
+    function: _Binary, a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None
+) -> Tensor:
+    return function(a, _aligned(b, a, broadcast, axis))
 
 
-def _declare_variadic(name: str, function: Binary) -> None:
-    @op(name, symbolic=True)
-    def variadic(first: Tensor, *others: Tensor) -> Tensor:
-        return functools.reduce(function, others, first)
-
-
-for _name in _UNARY:
-    _declare_unary(_name, _UNARY[_name])
-for _name in _BINARY:
-    _declare_binary(_name, _BINARY[_name])
-for _name in _VARIADIC:
-    _declare_variadic(_name, _VARIADIC[_name])
+@family({"Max": Tensor.maximum, "Min": Tensor.minimum, "Sum": Tensor.add})
+def variadic(function: _Binary, first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(function, others, first)
 
 
 @op("Mean", symbolic=True)
 def mean(first: Tensor, *others: Tensor) -> Tensor:
-    return (sum(others, first._widened()) / (len(others) + 1)).cast(first.dtype)
+    return (sum(others, first) / (len(others) + 1)).cast(first.dtype)
 
 
 @op("Pow", symbolic=True)
-def power(x: Tensor, exponent: Value, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+def power(x: Tensor, exponent: AnyValue, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
     y = _aligned(as_tensor(exponent), x, broadcast, axis)
     if x.dtype.is_int:
         return (x.double().pow(y) if y.dtype.is_float else x.long().pow(y.long())).cast(x.dtype)
     if (number := known_number(exponent)) is not None and y.ndim <= x.ndim:
-        return x.pow(number)  # Small powers become products.
-    return x._widened().pow(y).cast(x.dtype)
+        return x.pow(number)  # Small powers become multiplications.
+    return x.pow(y).cast(x.dtype)
 
 
 @op("Mod", symbolic=True, refuses=unless_among(fmod=(0, 1)))
@@ -109,22 +95,21 @@ def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
     return x.lshift(count) if direction == "LEFT" else x.rshift(count)
 
 
-def _is_carried(attributes: Mapping[str, Any]) -> str | None:
+def _refuses_narrow(attributes: Mapping[str, Any]) -> str | None:
     narrow = [n for n in (attributes["to"], *attributes["input_types"]) if n and is_narrow(n)]
     return f"the bits of {name_of(narrow[0])} are not supported" if narrow else None
 
 
-@op("BitCast", symbolic=True, refuses=_is_carried)
-def bit_cast(x: Tensor, *, to: int, input_types: tuple[int, ...]) -> Tensor:
+@op("BitCast", symbolic=True, refuses=_refuses_narrow)
+def bit_cast(x: Unwidened, *, to: int, input_types: tuple[int, ...]) -> Tensor:
+    x = x.cast(dtype_of(input_types[0])) if input_types[0] else x  # It may be held in float32.
     if (dtype := dtype_of(to)).itemsize != x.dtype.itemsize:
         raise ValueError(f"{x.dtype} and {dtype} differ in width")
-    if dtypes.bool in (x.dtype, dtype):
-        return x.cast(dtype)
-    return x.bitcast(dtype)
+    return x.cast(dtype) if dtypes.bool in (x.dtype, dtype) else x.bitcast(dtype)
 
 
 @op("IsInf", symbolic=True)
-def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+def is_inf(x: Unwidened, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     return x.isinf(bool(detect_positive), bool(detect_negative))
 
 
@@ -134,22 +119,14 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
     return x if high is None else x.minimum(high.reshape(()))
 
 
-_LARGEST = float(np.finfo(np.float32).max)
-
-
 @op("Clip", symbolic=True)
-def clip_by_attributes(x: Tensor, *, min: float = -_LARGEST, max: float = _LARGEST) -> Tensor:
+def clip_by_attributes(x: Tensor, *, min: float = -_FLT_MAX, max: float = _FLT_MAX) -> Tensor:
     return x.clamp(min, max)
 
 
-@op("Celu", symbolic=True)
-def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return x.celu(alpha)
-
-
-@op("Elu", symbolic=True)
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return x.elu(alpha)
+@family({"Celu": Tensor.celu, "Elu": Tensor.elu})
+def elu(function: Callable[[Tensor, float], Tensor], x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return function(x, alpha)
 
 
 @op("Selu", 6, symbolic=True)
@@ -183,6 +160,6 @@ def prelu(x: Tensor, slope: Tensor, *, opset: int) -> Tensor:
 
 @op("Shrink", symbolic=True)
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    """ONNX's own definition negates, which it may not do to unsigned integers."""
-    real = x if x.dtype.is_float else x.double()
+    """ONNX's own function body uses Neg, which unsigned integers lack."""
+    real = as_float(x)
     return (real < -lambd).where(real + bias, (real > lambd).where(real - bias, 0)).cast(x.dtype)

@@ -7,52 +7,53 @@ from collections.abc import Sequence
 
 from uopc.dtype import dtypes
 from uopc.ir import symbolic
-from uopc.onnx.checks import require_rank, require_shape, unless_among
-from uopc.onnx.ops.shapes import axis_in
-from uopc.onnx.registry import op
+from uopc.ir.uop import Dim
+from uopc.onnx.ops.shapes import along_axis, axis_in
+from uopc.onnx.registry import op, unless_among
+from uopc.onnx.values import require_rank, require_shape
 from uopc.tensor import Tensor
-from uopc.tensor.arguments import fixed, resized
+from uopc.tensor.arguments import fixed
 
 _COMBINES = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
-_unless_known = unless_among(reduction=("none", "mean", *_COMBINES))
+_refuses = unless_among(reduction=("none", "mean", *_COMBINES))
 
 
-def _from_the_front(indices: Tensor, x: Tensor, axis: int) -> Tensor:
-    return (indices < 0).where(indices + x.shape[axis], indices)
+def _nonnegative(indices: Tensor, size: Dim) -> Tensor:
+    return (indices < 0).where(indices + size, indices)
 
 
-def _scattered(x: Tensor, axis: int, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
+def _scatter(x: Tensor, axis: int, indices: Tensor, updates: Tensor, reduction: str) -> Tensor:
     if reduction == "none":
-        return x.scatter(axis, places, updates)
+        return x.scatter(axis, indices, updates)
     if reduction != "mean":
-        return x.scatter_reduce(axis, places, updates, _COMBINES[reduction])
+        return x.scatter_reduce(axis, indices, updates, _COMBINES[reduction])
     if x.dtype.is_float:
-        return x._widened().scatter_reduce(axis, places, updates._widened(), "mean").cast(x.dtype)
-    # Quotients and remainders are added apart, since the sum itself may not fit.
+        return x.scatter_reduce(axis, indices, updates, "mean").cast(x.dtype)
+    # Quotients and remainders are summed separately, since the sum itself may not fit.
     wide = dtypes.uint64 if x.dtype is dtypes.uint64 else dtypes.int64
-    count = x.ones_like(dtype=wide).scatter_reduce(axis, places, 1, "sum")
-    counts = count.gather(axis, places)
-    wholes = (x // count).scatter_reduce(axis, places, updates // counts, "sum")
-    rests = (x % count).scatter_reduce(axis, places, updates % counts, "sum")
-    return (wholes + rests // count).cast(x.dtype)
+    count = x.ones_like(dtype=wide).scatter_reduce(axis, indices, 1, "sum")
+    counts = count.gather(axis, indices)
+    quotients = (x // count).scatter_reduce(axis, indices, updates // counts, "sum")
+    remainders = (x % count).scatter_reduce(axis, indices, updates % counts, "sum")
+    return (quotients + remainders // count).cast(x.dtype)
 
 
 @op("GatherElements", symbolic=True)
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x.gather(axis, _from_the_front(indices, x, axis_in(axis, x.ndim)))
+    return x.gather(axis, _nonnegative(indices, x.shape[axis_in(axis, x.ndim)]))
 
 
-@op("Scatter", symbolic=True, refuses=_unless_known)
-@op("ScatterElements", symbolic=True, refuses=_unless_known)
+@op("Scatter", symbolic=True, refuses=_refuses)
+@op("ScatterElements", symbolic=True, refuses=_refuses)
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
     require_shape("updates", updates, *indices.shape)
     axis = axis_in(axis, x.ndim)
-    return _scattered(x, axis, _from_the_front(indices, x, axis), updates, reduction)
+    return _scatter(x, axis, _nonnegative(indices, x.shape[axis]), updates, reduction)
 
 
-def _rows(name: str, x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Tensor]:
+def _as_row_lookup(name: str, x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Tensor]:
     """`x` as (batch, row, rest), and for each index tuple its row, as (batch, tuple, rest)."""
     require_rank(indices, batch_dims + 1)
     (depth,) = fixed(name, indices.shape[-1:])
@@ -60,8 +61,8 @@ def _rows(name: str, x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tenso
     if batch_dims < 0 or end > x.ndim or indices.shape[:batch_dims] != batch:
         raise ValueError(f"indices of shape {indices.shape} do not fit the shape {x.shape}")
     row = Tensor.zeros(indices.shape[:-1], dtype=dtypes.int64)
-    for place, size in enumerate(x.shape[batch_dims:end]):
-        row = row * size + indices[..., place]._checked_index(name, size)
+    for n, size in enumerate(x.shape[batch_dims:end]):
+        row = row * size + indices[..., n]._checked_index(name, size)
     outer, rows, rest = map(symbolic.product, (batch, x.shape[batch_dims:end], x.shape[end:]))
     tuples = symbolic.product(indices.shape[batch_dims:-1])
     return x.reshape(outer, rows, rest), row.reshape(outer, tuples, 1).expand(outer, tuples, rest)
@@ -69,17 +70,17 @@ def _rows(name: str, x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tenso
 
 @op("GatherND", symbolic=True)
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    table, rows = _rows("GatherND", x, indices, batch_dims)
+    table, rows = _as_row_lookup("GatherND", x, indices, batch_dims)
     rest = x.shape[batch_dims:][fixed("GatherND", indices.shape[-1:])[0] :]
     return table._gather(rows, 1).reshape(indices.shape[:-1] + rest)
 
 
-@op("ScatterND", symbolic=True, refuses=_unless_known)
+@op("ScatterND", symbolic=True, refuses=_refuses)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    table, rows = _rows("ScatterND", x, indices, 0)
+    table, rows = _as_row_lookup("ScatterND", x, indices, 0)
     rest = x.shape[fixed("ScatterND", indices.shape[-1:])[0] :]
     require_shape("updates", updates, *indices.shape[:-1], *rest)
-    return _scattered(table, 1, rows, updates.reshape(rows.shape), reduction).reshape(x.shape)
+    return _scatter(table, 1, rows, updates.reshape(rows.shape), reduction).reshape(x.shape)
 
 
 @op("OneHot", symbolic=True)
@@ -87,10 +88,9 @@ def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> T
     require_shape("values", values, 2)
     if depth < 1:
         raise ValueError(f"expected a depth of 1 or more, got {depth}")
-    places = indices.long().unsqueeze(axis := axis_in(axis, indices.ndim + 1))
-    places = (places < 0).where(places + depth, places)
-    classes = Tensor.arange(depth).reshape(resized((1,) * places.ndim, axis, depth))
-    return (places == classes).where(values[1], values[0])
+    indices = indices.long().unsqueeze(axis := axis_in(axis, indices.ndim + 1))
+    classes = along_axis(Tensor.arange(depth), axis, indices.ndim)
+    return (_nonnegative(indices, depth) == classes).where(values[1], values[0])
 
 
 @op("ReverseSequence", symbolic=True, refuses=unless_among(batch_axis=(0, 1), time_axis=(0, 1)))

@@ -1,38 +1,46 @@
-"""Quantisation, and products of quantised tensors, which add up in int32."""
+"""Quantisation, matmuls and convolutions that accumulate in int32, and GGUF's packed formats."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from onnx import TensorProto
 
-from uopc.onnx.checks import require_shape
-from uopc.onnx.elements import dtype_of, element_for, is_narrow
-from uopc.onnx.narrow import limits_of, narrowed
-from uopc.onnx.ops.shapes import axis_in
-from uopc.onnx.ops.windows import Sizes, conv, refuses_padding
-from uopc.onnx.registry import op
+from uopc.decode.packed_weights import unpack_fields
+from uopc.dtype import dtypes
+from uopc.onnx.elements import FLOATS, dtype_of, dtype_or, element_for, is_narrow
+from uopc.onnx.ops.casts import int_range, round_to_narrow
+from uopc.onnx.ops.conv_pool import conv, geometry, window_op
+from uopc.onnx.ops.shapes import along_axis, axis_in
+from uopc.onnx.registry import op, unless_among
+from uopc.onnx.values import Unwidened, as_float, require_shape
 from uopc.tensor import Tensor
-from uopc.tensor.arguments import fixed, resized
+from uopc.tensor.arguments import fixed, replace_axis
+
+_BLOCK = 32  # The elements in a block of each GGUF format that is supported.
+_NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_TWICE_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
-def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """A scale or a zero point for the whole of `x`, for each place on an axis or for each block."""
+def _expand(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """Broadcasts a scale or a zero point, which is per tensor, per axis or per block, to `x`."""
     if values.numel() == 1:
         return values.reshape(())
     size = x.shape[axis := axis_in(axis, x.ndim)]
     if not block_size:
         require_shape("a scale or zero point", values, size)
-        return values.reshape(resized((1,) * x.ndim, axis, size))
+        return along_axis(values, axis, x.ndim)
     blocks = -(-fixed("block_size", [size])[0] // block_size)
-    require_shape("a scale or zero point", values, *resized(x.shape, axis, blocks))
+    require_shape("a scale or zero point", values, *replace_axis(x.shape, axis, blocks))
     return values.repeat_interleave(block_size, axis).shrink_to(x.shape)
 
 
-def _saturated(x: Tensor, zero: Tensor | None, element: int) -> Tensor:
-    whole = x._widened().round()
-    whole = whole if zero is None else whole + zero
-    return whole.clamp(*limits_of(element)).cast(dtype_of(element))
+def _saturate(x: Tensor, zero: Tensor | None, element: int) -> Tensor:
+    rounded = x._widened().round()
+    rounded = rounded if zero is None else rounded + zero
+    return rounded.clamp(*int_range(element)).cast(dtype_of(element))
 
 
 @op("QuantizeLinear", symbolic=True)
@@ -43,26 +51,25 @@ def quantize_linear(
     element = output_dtype or TensorProto.UINT8
     if zero is not None:
         element = input_types[2] or output_dtype or element_for(zero.dtype)
-        zero = _spread(zero, x, axis, block_size)
-    scale = _spread(scale if scale.dtype.is_float else scale.double(), x, axis, block_size)
-    dtype = dtype_of(precision) if precision else scale.dtype
+        zero = _expand(zero, x, axis, block_size)
+    scale = _expand(as_float(scale), x, axis, block_size)
+    dtype = dtype_or(precision, scale.dtype)
     ratio = x.cast(dtype) / scale.cast(dtype)
     if dtype_of(element).is_float:
-        return narrowed(ratio if zero is None else ratio + zero, element, saturate)
-    return _saturated(ratio, zero, element)
+        return round_to_narrow(ratio if zero is None else ratio + zero, element, saturate=saturate)
+    return _saturate(ratio, zero, element)
 
 
 @op("DequantizeLinear", symbolic=True)
 def dequantize_linear(
-    x: Tensor, scale: Tensor, zero: Tensor | None = None, *,
+    x: Tensor, scale: Unwidened, zero: Tensor | None = None, *,
     axis: int = 1, block_size: int = 0, output_dtype: int = 0,
 ) -> Tensor:  # fmt: skip
     if output_dtype and is_narrow(output_dtype):
         raise ValueError("output_dtype must be a float of 16 bits or more")
-    steps = x if x.dtype.is_float else x.int()
-    steps = steps if zero is None else steps - _spread(zero, x, axis, block_size)
-    y = steps.float() * _spread(scale, x, axis, block_size)
-    return y.cast(dtype_of(output_dtype) if output_dtype else scale.dtype)
+    levels = _centred(x, None if zero is None else _expand(zero, x, axis, block_size))
+    y = levels.float() * _expand(scale, x, axis, block_size)
+    return y.cast(dtype_or(output_dtype, scale.dtype))
 
 
 def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
@@ -71,9 +78,7 @@ def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
 
 
 def _by_row(values: Tensor) -> Tensor:
-    if values.numel() == 1:
-        return values.reshape(())
-    return values.unsqueeze(1) if values.ndim == 1 else values
+    return values.unsqueeze(1) if values.ndim == 1 and values.numel() != 1 else _by_column(values)
 
 
 def _by_column(values: Tensor) -> Tensor:
@@ -93,38 +98,75 @@ def qlinear_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor,
     y_scale: Tensor, y_zero: Tensor, *, input_types: Sequence[int],
 ) -> Tensor:  # fmt: skip
-    gain = _by_row(a_scale).float() * _by_column(b_scale) / _by_row(y_scale)
-    ratio = matmul_integer(a, b, a_zero, b_zero).float() * gain
+    scale = _by_row(a_scale).float() * _by_column(b_scale) / _by_row(y_scale)
+    ratio = matmul_integer(a, b, a_zero, b_zero).float() * scale
     if y_zero.dtype.is_float:
-        return narrowed(ratio + _by_row(y_zero), input_types[7])
-    return _saturated(ratio, _by_row(y_zero), element_for(y_zero.dtype))
+        return round_to_narrow(ratio + _by_row(y_zero), input_types[7])
+    return _saturate(ratio, _by_row(y_zero), element_for(y_zero.dtype))
 
 
-@op("ConvInteger", symbolic=True, refuses=refuses_padding)
+@window_op("ConvInteger", forwards_to=[conv, geometry])
 def conv_integer(
-    x: Tensor, weight: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, *,
-    group: int = 1, kernel_shape: Sizes = (), strides: Sizes = (), dilations: Sizes = (),
-    pads: Sizes = (), auto_pad: str = "NOTSET",
-) -> Tensor:  # fmt: skip
-    return conv(
-        _centred(x, None if x_zero is None else x_zero.reshape(())),
-        _centred(weight, None if w_zero is None else _spread(w_zero, weight, 0)),
-        group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations, pads=pads,
-        auto_pad=auto_pad,
-    )  # fmt: skip
+    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any
+) -> Tensor:
+    x = _centred(x, None if x_zero is None else x_zero.reshape(()))
+    return conv(x, _centred(w, None if w_zero is None else _expand(w_zero, w, 0)), **window)
 
 
-@op("QLinearConv", symbolic=True, refuses=refuses_padding)
+@window_op("QLinearConv", forwards_to=[conv, geometry])
 def qlinear_conv(
-    x: Tensor, x_scale: Tensor, x_zero: Tensor, weight: Tensor, w_scale: Tensor, w_zero: Tensor,
-    y_scale: Tensor, y_zero: Tensor, bias: Tensor | None = None, *,
-    group: int = 1, kernel_shape: Sizes = (), strides: Sizes = (), dilations: Sizes = (),
-    pads: Sizes = (), auto_pad: str = "NOTSET",
+    x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor,
+    y_scale: Tensor, y_zero: Tensor, bias: Tensor | None = None, **window: Any,
 ) -> Tensor:  # fmt: skip
-    total = conv_integer(
-        x, weight, x_zero, w_zero, group=group, kernel_shape=kernel_shape, strides=strides,
-        dilations=dilations, pads=pads, auto_pad=auto_pad,
-    )  # fmt: skip
-    total = total if bias is None else total + _spread(bias, total, 1)
-    gain = x_scale.reshape(()) * _spread(w_scale, total, 1) / y_scale.reshape(())
-    return _saturated(total.float() * gain, y_zero.reshape(()), element_for(y_zero.dtype))
+    acc = conv_integer(x, w, x_zero, w_zero, **window)
+    acc = acc if bias is None else acc + _expand(bias, acc, 1)
+    scale = x_scale.reshape(()) * _expand(w_scale, acc, 1) / y_scale.reshape(())
+    return _saturate(acc.float() * scale, y_zero.reshape(()), element_for(y_zero.dtype))
+
+
+def _fp16(blocks: Tensor, index: int = 0) -> Tensor:
+    return blocks[:, 2 * index : 2 * index + 2].bitcast(dtypes.float16).float()
+
+
+def _four_bits(blocks: Tensor) -> Tensor:
+    """The last 16 bytes hold elements 0 to 15 in their low nibbles, and the rest in the high."""
+    nibbles = unpack_fields(blocks[:, -16:]).cast(dtypes.uint8)
+    return nibbles[:, 0].cat(nibbles[:, 1], dim=1).int()
+
+
+def _five_bits(blocks: Tensor) -> Tensor:
+    fifth_bits = blocks[:, -20:-16].bitcast(dtypes.int32) >> Tensor.arange(_BLOCK)
+    return _four_bits(blocks) + (fifth_bits & 1) * 16
+
+
+def _eight_bits(blocks: Tensor) -> Tensor:
+    return _fp16(blocks) * blocks[:, -_BLOCK:].bitcast(dtypes.int8)
+
+
+def _microscaled(blocks: Tensor) -> Tensor:
+    half_scale = ((blocks[:, :1].long() + (1023 - 128)) << 52).bitcast(dtypes.float64).float()
+    return half_scale * Tensor(_TWICE_FLOAT4)[_four_bits(blocks)]
+
+
+# A block's size in bytes, and the function that dequantises (blocks, bytes) to (blocks, 32).
+_FORMATS: dict[str, tuple[int, Callable[[Tensor], Tensor]]] = {
+    "gguf:q4_0": (18, lambda blocks: _fp16(blocks) * (_four_bits(blocks) - 8)),
+    "gguf:q4_1": (20, lambda blocks: _fp16(blocks) * _four_bits(blocks) + _fp16(blocks, 1)),
+    "gguf:q5_0": (22, lambda blocks: _fp16(blocks) * (_five_bits(blocks) - 16)),
+    "gguf:q5_1": (24, lambda blocks: _fp16(blocks) * _five_bits(blocks) + _fp16(blocks, 1)),
+    "gguf:q8_0": (34, _eight_bits),
+    "gguf:q8_1": (36, _eight_bits),
+    "gguf:iq4_nl": (18, lambda blocks: _fp16(blocks) * Tensor(_NONLINEAR)[_four_bits(blocks)]),
+    "gguf:mxfp4": (17, _microscaled),
+}
+
+
+@op("DequantizePacked", refuses=unless_among(format=_FORMATS, output_dtype=FLOATS))
+def dequantize_packed(
+    x: Tensor, *, format: str, shape: Sequence[int], output_dtype: int = TensorProto.FLOAT
+) -> Tensor:
+    if not shape or min(shape) < 0 or shape[-1] % _BLOCK:
+        raise ValueError(f"the shape {list(shape)} must end in a multiple of {_BLOCK}")
+    (width, decode), count = _FORMATS[format], math.prod(shape) // _BLOCK
+    require_shape("bytes", x, count * width)
+    return decode(x.reshape(count, width)).reshape(shape).cast(dtype_of(output_dtype))

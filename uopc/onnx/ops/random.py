@@ -12,20 +12,19 @@ from onnx import TensorProto
 
 from uopc.dtype import DType, dtypes
 from uopc.ir.uop import Dim
-from uopc.onnx.checks import require_rank
-from uopc.onnx.elements import dtype_of
+from uopc.onnx.elements import dtype_of, dtype_or
 from uopc.onnx.registry import op
-from uopc.onnx.values import as_tensor
+from uopc.onnx.values import as_tensor, require_rank
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed
 
 
 def _draw(shape: Sequence[Dim], dtype: DType, seed: float | None, normal: bool = False) -> Tensor:
-    """From the standard normal distribution, or uniform on [0, 1)."""
+    """Draws from the standard normal distribution, or uniformly from [0, 1)."""
     if seed is None:
         return (Tensor.randn if normal else Tensor.rand)(tuple(shape), dtype=dtype).detach()
-    whole, parts = float(seed).as_integer_ratio()
-    source = np.random.RandomState((whole ^ (parts - 1) << 8) % 2**32)
+    numerator, denominator = float(seed).as_integer_ratio()
+    source = np.random.RandomState((numerator ^ (denominator - 1) << 8) % 2**32)
     sizes = fixed("a seeded draw", shape)
     if normal:
         return as_tensor(np.asarray(source.standard_normal(sizes))).cast(dtype)
@@ -43,9 +42,11 @@ def random_uniform(
 
 @op("RandomUniformLike", symbolic=True)
 def random_uniform_like(
-    x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float | None = None
-) -> Tensor:
-    return _draw(x.shape, dtype_of(dtype) if dtype else x.dtype, seed) * (high - low) + low
+    x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float | None = None,
+    input_types: Sequence[int] = (0,),
+) -> Tensor:  # fmt: skip
+    dtype = dtype or input_types[0]  # A draw in float32 could round up to `high` in 16 bits.
+    return _draw(x.shape, dtype_or(dtype, x.dtype), seed) * (high - low) + low
 
 
 @op("RandomNormal", symbolic=True)
@@ -60,13 +61,12 @@ def random_normal(
 def random_normal_like(
     x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Tensor:
-    return _draw(x.shape, dtype_of(dtype) if dtype else x.dtype, seed, normal=True) * scale + mean
+    return _draw(x.shape, dtype_or(dtype, x.dtype), seed, normal=True) * scale + mean
 
 
 @op("Bernoulli", symbolic=True)
 def bernoulli(x: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
-    drawn = _draw(x.shape, x._widened().dtype, seed) < x
-    return drawn.cast(dtype_of(dtype) if dtype else x.dtype)
+    return (_draw(x.shape, x.dtype, seed) < x).cast(dtype_or(dtype, x.dtype))
 
 
 @op("Multinomial", symbolic=True)
@@ -74,7 +74,7 @@ def multinomial(
     x: Tensor, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
     require_rank(x, 2, 2)
-    edges = x._widened().softmax(1).cumsum(1).unsqueeze(1)
+    edges = x.softmax(1).cumsum(1).unsqueeze(1)
     points = _draw((x.shape[0], sample_size, 1), edges.dtype, seed) * edges[..., -1:]
     return (edges[..., :-1] <= points).sum(-1).cast(dtype_of(dtype))
 
@@ -85,9 +85,9 @@ def dropout(
 ) -> tuple[Tensor, Tensor]:
     if not training_mode:
         return x, x.ones_like(dtype=dtypes.bool)
-    share = Tensor(0.5) if ratio is None else ratio.reshape(())._widened()
-    kept = _draw(x.shape, dtypes.float32, seed) >= share
-    return kept.where(x / (1 - share), 0).cast(x.dtype), kept
+    rate = Tensor(0.5) if ratio is None else ratio.reshape(())
+    kept = _draw(x.shape, dtypes.float32, seed) >= rate
+    return kept.where(x / (1 - rate), 0).cast(x.dtype), kept
 
 
 @op("Dropout", symbolic=True)

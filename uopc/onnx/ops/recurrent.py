@@ -1,19 +1,19 @@
-"""RNN, GRU and LSTM. The inputs of all steps are projected at once, and the steps written out."""
+"""RNN, GRU and LSTM. One matmul projects the inputs of all time steps, and the loop is unrolled."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from uopc.onnx.checks import require_rank, require_shape, unless_among
-from uopc.onnx.registry import op
+from uopc.onnx.registry import op, unless_among
+from uopc.onnx.values import require_rank, require_shape
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed
 
 Activation = Callable[[Tensor], Tensor]
 States = Sequence[Tensor]
 
-# Each with the defaults of the alpha and the beta that it takes.
+# Each function, and the defaults of its alpha and beta if it takes them.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
     "elu": (Tensor.elu, (1.0,)),
@@ -27,14 +27,14 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "tanh": (Tensor.tanh, ()),
     "thresholdedrelu": (lambda x, alpha: (x > alpha).where(x, 0), (1.0,)),
 }
-_unless_known = unless_among(
+_refuses_choices = unless_among(
     direction=("forward", "reverse", "bidirectional"), layout=(0, 1), activations=_ACTIVATIONS
 )
 
 
 def _refuses(attributes: Mapping[str, Any]) -> str | None:
     names = tuple([name.lower() for name in attributes.get("activations", ())])
-    return _unless_known({**attributes, "activations": names})
+    return _refuses_choices({**attributes, "activations": names})
 
 
 class _Direction(NamedTuple):
@@ -59,17 +59,18 @@ def _clipped(x: Tensor, clip: float | None) -> Tensor:
     return x if clip is None else x.clamp(-clip, clip)
 
 
-def _run(
-    step: Callable[[_Direction, Tensor, States], States], gates: int, usual: Sequence[str],
+def _unroll(
+    step: Callable[[_Direction, Tensor, States], States], gates: int, defaults: Sequence[str],
     inputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
-    initial: Sequence[Tensor | None], direction: str, layout: int, hidden_size: int | None,
-    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float],
+    initial: Sequence[Tensor | None], *, direction: str = "forward", layout: int = 0,
+    hidden_size: int | None = None, activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (), activation_beta: Sequence[float] = (),
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """Every hidden state, and the last of each state. `step` gives the hidden one first."""
+    """Returns all hidden states, then the final states. `step` returns the hidden state first."""
     x, w, r, b, lengths = inputs
     for matrices in x, r:
         require_rank(matrices, 3, 3)
-    dtype, x = x.dtype, (x.transpose(0, 1) if layout else x)._widened()
+    dtype, x = x.dtype, x.transpose(0, 1) if layout else x
     steps, size = fixed("a recurrence", [x.shape[0], hidden_size or r.shape[2]])
     batch, count = x.shape[1], 2 if direction == "bidirectional" else 1
     b = Tensor.zeros(count, 2 * gates * size, dtype=dtype) if b is None else b
@@ -83,18 +84,18 @@ def _run(
     if lengths is not None:
         require_shape("sequence_lens", lengths, batch)
         lengths = lengths._checked_index("sequence_lens", steps + 1, negatives=False).unsqueeze(1)
-    functions = _activations(names or [*usual] * count, alphas, betas)
-    if len(functions) not in (len(usual) * count, len(usual) * 2):
-        raise ValueError(f"expected {len(usual) * count} activations, got {list(names)}")
+    functions = _activations(activations or [*defaults] * count, activation_alpha, activation_beta)
+    if len(functions) not in (len(defaults) * count, len(defaults) * 2):
+        raise ValueError(f"expected {len(defaults) * count} activations, got {list(activations)}")
     outputs, lasts = [], []
     for n in range(count):
-        input_bias, own_bias = b[n]._widened().chunk(2)
-        way = _Direction(n, r[n].T, own_bias, functions[n * len(usual) :][: len(usual)])
+        input_bias, hidden_bias = b[n].chunk(2)
+        layer = _Direction(n, r[n].T, hidden_bias, functions[n * len(defaults) :][: len(defaults)])
         projected = (x @ w[n].T + input_bias).contiguous()
-        states: States = [start[n]._widened() for start in starts]
+        states: States = [start[n] for start in starts]
         hidden = {}
         for t in range(steps)[:: -1 if n or direction == "reverse" else 1]:
-            after = step(way, projected[t], states)
+            after = step(layer, projected[t], states)
             if lengths is not None:
                 after = [(lengths > t).where(*pair) for pair in zip(after, states, strict=True)]
             states = [state.contiguous() for state in after]
@@ -110,73 +111,59 @@ def _run(
     return tuple([part.cast(dtype) for part in (y.permute(2, 0, 1, 3) if layout else y, *finals)])
 
 
-@op("RNN", 7, symbolic=True, refuses=_refuses)
+@op("RNN", 7, symbolic=True, refuses=_refuses, forwards_to=[_unroll])
 def rnn(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None,
-    initial_h: Tensor | None = None, *, direction: str = "forward", layout: int = 0,
-    hidden_size: int | None = None, clip: float | None = None, activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (), activation_beta: Sequence[float] = (),
+    initial_h: Tensor | None = None, *, clip: float | None = None, **shared: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    def step(way: _Direction, given: Tensor, states: States) -> States:
-        return [way.activations[0](_clipped(given + states[0] @ way.weight + way.bias, clip))]
+    def step(layer: _Direction, xw: Tensor, states: States) -> States:
+        return [layer.activations[0](_clipped(xw + states[0] @ layer.weight + layer.bias, clip))]
 
-    return _run(
-        step, 1, ["Tanh"], (x, w, r, b, lengths), [initial_h], direction, layout, hidden_size,
-        activations, activation_alpha, activation_beta,
-    )  # fmt: skip
+    return _unroll(step, 1, ["Tanh"], (x, w, r, b, lengths), [initial_h], **shared)
 
 
-@op("GRU", 7, symbolic=True, refuses=_refuses)
+@op("GRU", 7, symbolic=True, refuses=_refuses, forwards_to=[_unroll])
 def gru(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None,
-    initial_h: Tensor | None = None, *, direction: str = "forward", layout: int = 0,
-    hidden_size: int | None = None, clip: float | None = None, activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (), activation_beta: Sequence[float] = (),
-    linear_before_reset: int = 0,
+    initial_h: Tensor | None = None, *, clip: float | None = None, linear_before_reset: int = 0,
+    **shared: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    def step(way: _Direction, given: Tensor, states: States) -> States:
-        (h,), (f, g), split = states, way.activations, 2 * states[0].shape[1]
+    def step(layer: _Direction, xw: Tensor, states: States) -> States:
+        (h,), (f, g), split = states, layer.activations, 2 * states[0].shape[1]
         width = None if linear_before_reset else split
-        own = h @ way.weight[:, :width] + way.bias[:width]
-        update, reset = f(_clipped(given[:, :split] + own[:, :split], clip)).chunk(2, 1)
+        own = h @ layer.weight[:, :width] + layer.bias[:width]
+        update, reset = f(_clipped(xw[:, :split] + own[:, :split], clip)).chunk(2, 1)
         if linear_before_reset:
-            recalled = reset * own[:, split:]
+            recurrent = reset * own[:, split:]
         else:
-            recalled = (reset * h) @ way.weight[:, split:] + way.bias[split:]
-        return [(1 - update) * g(_clipped(given[:, split:] + recalled, clip)) + update * h]
+            recurrent = (reset * h) @ layer.weight[:, split:] + layer.bias[split:]
+        return [(1 - update) * g(_clipped(xw[:, split:] + recurrent, clip)) + update * h]
 
-    return _run(
-        step, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [initial_h], direction, layout,
-        hidden_size, activations, activation_alpha, activation_beta,
-    )  # fmt: skip
+    return _unroll(step, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [initial_h], **shared)
 
 
-@op("LSTM", 7, symbolic=True, refuses=_refuses)
+@op("LSTM", 7, symbolic=True, refuses=_refuses, forwards_to=[_unroll])
 def lstm(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None,
     initial_h: Tensor | None = None, initial_c: Tensor | None = None,
-    peepholes: Tensor | None = None, *, direction: str = "forward", layout: int = 0,
-    hidden_size: int | None = None, clip: float | None = None, activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (), activation_beta: Sequence[float] = (),
-    input_forget: int = 0,
+    peepholes: Tensor | None = None, *, clip: float | None = None, input_forget: int = 0,
+    **shared: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    def step(way: _Direction, given: Tensor, states: States) -> States:
-        (h, cell), (f, g, squash) = states, way.activations
-        sums = (given + h @ way.weight + way.bias).chunk(4, 1)
+    def step(layer: _Direction, xw: Tensor, states: States) -> States:
+        (h, cell), (f, g, h_act) = states, layer.activations
+        sums = (xw + h @ layer.weight + layer.bias).chunk(4, 1)
 
         def gate(n: int, seen: Tensor) -> Tensor:
             if peepholes is None:
                 return f(_clipped(sums[n], clip))
-            return f(_clipped(sums[n] + peepholes[way.number].chunk(3)[n] * seen, clip))
+            return f(_clipped(sums[n] + peepholes[layer.number].chunk(3)[n] * seen, clip))
 
-        admitted = gate(0, cell)
-        kept = 1 - admitted if input_forget else gate(2, cell)
-        cell = kept * cell + admitted * g(_clipped(sums[3], clip))
-        return [gate(1, cell) * squash(cell), cell]
+        input_gate = gate(0, cell)
+        forget_gate = 1 - input_gate if input_forget else gate(2, cell)
+        cell = forget_gate * cell + input_gate * g(_clipped(sums[3], clip))
+        return [gate(1, cell) * h_act(cell), cell]
 
     if peepholes is not None:
         require_shape("P", peepholes, r.shape[0], 3 * r.shape[-1])
-    return _run(
-        step, 4, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, b, lengths), [initial_h, initial_c],
-        direction, layout, hidden_size, activations, activation_alpha, activation_beta,
-    )  # fmt: skip
+    inputs = x, w, r, b, lengths
+    return _unroll(step, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, [initial_h, initial_c], **shared)

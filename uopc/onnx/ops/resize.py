@@ -1,4 +1,4 @@
-"""Resize and Upsample: an axis at a time, by tables of places and weights made on the host."""
+"""Resize and Upsample: an axis at a time, by tables of indices and weights made on the host."""
 
 from __future__ import annotations
 
@@ -7,34 +7,34 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uopc.onnx.checks import unless_among
-from uopc.onnx.registry import op
-from uopc.onnx.values import Host, Ints, as_tensor
+from uopc.onnx.ops.shapes import along_axis, index_axis
+from uopc.onnx.registry import op, unless_among
+from uopc.onnx.values import Host, Ints, as_float, as_tensor
 from uopc.tensor import Tensor
-from uopc.tensor.arguments import axes_of, fixed, resized
+from uopc.tensor.arguments import axes_of, fixed
 
 
-class _Axis(NamedTuple):
+class _Scaling(NamedTuple):
     old: int
     new: int
-    scale: Any  # A float32 if it is given, and so is the part of the axis that is cropped out.
+    scale: Any  # This and the crop's ends, which are fractions, are float32 if given.
     start: Any = 0.0
     end: Any = 1.0
 
 
-def _half_pixel(at: Host, axis: _Axis) -> Any:
+def _half_pixel(at: Host, axis: _Scaling) -> Any:
     return (at + 0.5) / axis.scale - 0.5
 
 
-def _cropped(at: Host, axis: _Axis) -> Any:
+def _cropped(at: Host, axis: _Scaling) -> Any:
     last = axis.old - 1
     if axis.new == 1:
         return at + 0.5 * (axis.start + axis.end) * last
     return axis.start * last + at * (axis.end - axis.start) * last / (axis.new - 1)
 
 
-# Where in the input each place of the output lies.
-_SOURCES: dict[str, Callable[[Host, _Axis], Any]] = {
+# From an output index to its coordinate in the input.
+_COORDINATES: dict[str, Callable[[Host, _Scaling], Any]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda at, axis: (
         axis.old / 2 * (1 - axis.new / (axis.scale * axis.old)) + _half_pixel(at, axis)
@@ -45,7 +45,7 @@ _SOURCES: dict[str, Callable[[Host, _Axis], Any]] = {
     "tf_half_pixel_for_nn": lambda at, axis: (at + 0.5) / axis.scale,
     "tf_crop_and_resize": _cropped,
 }
-_TIE = 1e-6  # A place this near to a half is a half that float32 has missed.
+_TIE = 1e-6  # A coordinate this near to a half is a tie, but for float32's rounding.
 _ROUNDINGS: dict[str, Callable[[Host], Any]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
@@ -61,35 +61,35 @@ def cubic_weight(distance: Any, a: float) -> tuple[Any, Any]:
 
 
 def _filter(sources: Host, cubic: float | None, stretch: float) -> tuple[Host, Host]:
-    """The places around each source and their weights, as (output, tap)."""
+    """The indices around each source coordinate and their weights, as (output, tap)."""
     reach = int(np.ceil((1 if cubic is None else 2) * stretch))
-    places = np.floor(sources)[:, None] + np.arange(1 - reach, 1 + reach)
-    distance = np.abs(places - sources[:, None]) / stretch
+    indices = np.floor(sources)[:, None] + np.arange(1 - reach, 1 + reach)
+    distance = np.abs(indices - sources[:, None]) / stretch
     if cubic is None:
-        return places, np.maximum(1 - distance, 0)
-    return places, np.select([distance <= 1, distance < 2], cubic_weight(distance, cubic))
+        return indices, np.maximum(1 - distance, 0)
+    return indices, np.select([distance <= 1, distance < 2], cubic_weight(distance, cubic))
 
 
-def _picked(x: Tensor, axis: int, places: Host) -> Tensor:
+def _take(x: Tensor, axis: int, indices: Host) -> Tensor:
     (size,) = fixed("Resize", [x.shape[axis]])
-    places, copies = places.clip(0, size - 1).astype(np.int64), max(len(places) // size, 1)
-    if np.array_equal(places, np.arange(size).repeat(copies)):
+    indices, copies = indices.clip(0, size - 1).astype(np.int64), max(len(indices) // size, 1)
+    if np.array_equal(indices, np.arange(size).repeat(copies)):
         return x.repeat_interleave(copies, axis)
-    return x[(slice(None),) * axis + (places,)]
+    return index_axis(x, axis, indices)
 
 
 def _along(x: Tensor, axis: int, table: Host) -> Tensor:
-    return as_tensor(table).reshape(resized((1,) * x.ndim, axis, len(table)))
+    return along_axis(as_tensor(table), axis, x.ndim)
 
 
-def _blended(x: Tensor, axis: int, places: Host, weights: Host) -> Tensor:
+def _interpolate(x: Tensor, axis: int, indices: Host, weights: Host) -> Tensor:
     weights = (weights / weights.sum(1, keepdims=True)).astype(x.dtype.name)
-    if places.shape[1] > 4:
-        taps = _picked(x, axis, places.ravel()) * _along(x, axis, weights.ravel())
-        return taps.unflatten(axis, places.shape).sum(axis + 1)
+    if indices.shape[1] > 4:
+        taps = _take(x, axis, indices.ravel()) * _along(x, axis, weights.ravel())
+        return taps.unflatten(axis, indices.shape).sum(axis + 1)
     first, *rest = (
-        _picked(x, axis, tap) * _along(x, axis, share)
-        for tap, share in zip(places.T, weights.T, strict=True)
+        _take(x, axis, tap) * _along(x, axis, weight)
+        for tap, weight in zip(indices.T, weights.T, strict=True)
     )
     return sum(rest, first)
 
@@ -117,7 +117,7 @@ def _sizes_and_scales(
 @op(
     "Resize", 11,
     refuses=unless_among(
-        mode=("nearest", "linear", "cubic"), coordinate_transformation_mode=_SOURCES,
+        mode=("nearest", "linear", "cubic"), coordinate_transformation_mode=_COORDINATES,
         nearest_mode=_ROUNDINGS, keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
     ),
 )  # fmt: skip
@@ -134,29 +134,29 @@ def resize(
     if crops and (roi is None or roi.size != 2 * len(along)):
         raise ValueError(f"expected a start and an end in roi for each of {len(along)} axes")
     ends = roi.astype(np.float32).reshape(2, -1) if crops and roi is not None else ()
-    plans = dict(zip(along, map(_Axis, olds, map(int, news), factors, *ends), strict=True))
-    if 0 in (shape := [plans[n].new if n in plans else old for n, old in enumerate(shape)]):
+    by_axis = dict(zip(along, map(_Scaling, olds, map(int, news), factors, *ends), strict=True))
+    if 0 in (shape := [by_axis[n].new if n in by_axis else old for n, old in enumerate(shape)]):
         return Tensor.zeros(shape, dtype=x.dtype)
-    y = x if mode == "nearest" else x._widened() if x.dtype.is_float else x.double()
+    y = x if mode == "nearest" else as_float(x)
     outside = []
-    # What shrinks goes first, so that there is less for the other axes to do.
-    for n, axis in sorted(plans.items(), key=lambda item: float(item[1].scale)):
+    # Axes that shrink go first, which leaves less work for the others.
+    for n, axis in sorted(by_axis.items(), key=lambda item: float(item[1].scale)):
         if axis.scale == 1 and (axis.start, axis.end) == (0, 1):
             continue
         at = np.arange(axis.new, dtype=np.float32)
-        sources = _SOURCES[coordinate_transformation_mode](at, axis).astype(np.float64)
+        sources = _COORDINATES[coordinate_transformation_mode](at, axis).astype(np.float64)
         if crops:
             outside.append(_along(y, n, (sources < 0) | (sources > axis.old - 1)))
         if mode == "nearest":
-            y = _picked(y, n, _ROUNDINGS[nearest_mode](sources))
+            y = _take(y, n, _ROUNDINGS[nearest_mode](sources))
             continue
         stretch = max(1 / float(axis.scale), 1) if antialias else 1
         sources = sources.clip(-1, axis.old)
-        places, weights = _filter(sources, cubic_coeff_a if mode == "cubic" else None, stretch)
+        indices, weights = _filter(sources, cubic_coeff_a if mode == "cubic" else None, stretch)
         if exclude_outside:
-            inside = weights * ((places >= 0) & (places < axis.old))
+            inside = weights * ((indices >= 0) & (indices < axis.old))
             weights = np.where(inside.any(1, keepdims=True), inside, weights)
-        y = _blended(y, n, places, weights)
+        y = _interpolate(y, n, indices, weights)
     for flags in outside:
         y = flags.where(Tensor(extrapolation_value).cast(y.dtype), y)
     if y.dtype.is_float and x.dtype.is_int:
@@ -167,9 +167,8 @@ def resize(
 @op("Upsample", 7, refuses=unless_among(mode=("nearest", "linear")))
 @op("Resize", 10, refuses=unless_among(mode=("nearest", "linear")))
 def resize_by_scales(x: Tensor, scales: Host, *, mode: str = "nearest") -> Tensor:
-    """Nearest takes the place before when it enlarges, and the place after when it shrinks."""
-    steps = [(np.maximum(scales, 1), "floor"), (np.minimum(scales, 1), "ceil")]
-    for factors, rounding in steps:
+    """In these versions "nearest" rounds down when it enlarges, and up when it shrinks."""
+    for factors, rounding in (np.maximum(scales, 1), "floor"), (np.minimum(scales, 1), "ceil"):
         x = resize(
             x, None, factors, mode=mode, nearest_mode=rounding,
             coordinate_transformation_mode="asymmetric",

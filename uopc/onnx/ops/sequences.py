@@ -6,58 +6,58 @@ import numpy as np
 
 from uopc.onnx.ops.shapes import axis_in
 from uopc.onnx.registry import op
-from uopc.onnx.values import Host, Value, as_tensor
+from uopc.onnx.values import AnyValue, Host, as_tensor
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed
 
 
-def _items(sequence: Value) -> list[Value]:
+def _items(sequence: AnyValue) -> list[AnyValue]:
     if not isinstance(sequence, list):
         raise TypeError("expected a sequence")
     return sequence
 
 
-def _place(position: int, items: list[Value], may_be_the_end: bool = False) -> int:
-    if not -len(items) <= position < len(items) + may_be_the_end:
+def _index(position: int, items: list[AnyValue], allow_end: bool = False) -> int:
+    if not -len(items) <= position < len(items) + allow_end:
         raise IndexError(f"position {position} is out of range for a sequence of {len(items)}")
     return position + len(items) if position < 0 else position
 
 
 @op("SequenceEmpty", 11, symbolic=True)
-def sequence_empty(*, dtype: int = 1) -> Value:
+def sequence_empty(*, dtype: int = 1) -> AnyValue:
     return []
 
 
 @op("SequenceConstruct", 11, symbolic=True)
-def sequence_construct(*items: Value) -> Value:
+def sequence_construct(*items: AnyValue) -> AnyValue:
     return list(items)
 
 
 @op("SequenceLength", 11, symbolic=True)
-def sequence_length(sequence: Value) -> Value:
+def sequence_length(sequence: AnyValue) -> AnyValue:
     return np.array(len(_items(sequence)), np.int64)
 
 
 @op("SequenceAt", 11, symbolic=True)
-def sequence_at(sequence: Value, position: int) -> Value:
-    return sequence[_place(position, _items(sequence))]
+def sequence_at(sequence: AnyValue, position: int) -> AnyValue:
+    return sequence[_index(position, _items(sequence))]
 
 
 @op("SequenceInsert", 11, symbolic=True)
-def sequence_insert(sequence: Value, item: Value, position: int | None = None) -> Value:
+def sequence_insert(sequence: AnyValue, item: AnyValue, position: int | None = None) -> AnyValue:
     items = _items(sequence)
-    place = len(items) if position is None else _place(position, items, may_be_the_end=True)
-    return [*items[:place], item, *items[place:]]
+    index = len(items) if position is None else _index(position, items, allow_end=True)
+    return [*items[:index], item, *items[index:]]
 
 
 @op("SequenceErase", 11, symbolic=True)
-def sequence_erase(sequence: Value, position: int = -1) -> Value:
-    place = _place(position, _items(sequence))
-    return sequence[:place] + sequence[place + 1 :]
+def sequence_erase(sequence: AnyValue, position: int = -1) -> AnyValue:
+    index = _index(position, _items(sequence))
+    return sequence[:index] + sequence[index + 1 :]
 
 
 @op("ConcatFromSequence", 11, symbolic=True)
-def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Tensor:
+def concat_from_sequence(sequence: AnyValue, *, axis: int, new_axis: int = 0) -> Tensor:
     if not (parts := [*map(as_tensor, _items(sequence))]):
         raise ValueError("the sequence is empty")
     return Tensor.stack(*parts, dim=axis) if new_axis else Tensor.cat(*parts, dim=axis)
@@ -66,7 +66,7 @@ def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Te
 @op("SplitToSequence", 11, symbolic=True)
 def split_to_sequence(
     x: Tensor, split: Host | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Value:
+) -> AnyValue:
     axis = axis_in(axis, x.ndim)
     if split is None or not split.ndim:
         size = 1 if split is None else int(split)
@@ -76,17 +76,17 @@ def split_to_sequence(
 
 
 @op("Optional", 15, symbolic=True)
-def optional(value: Value = None, *, type: int = 0) -> Value:
+def optional(value: AnyValue = None, *, type: int = 0) -> AnyValue:
     return value
 
 
 @op("OptionalHasElement", 15, symbolic=True)
-def optional_has_element(value: Value = None) -> Value:
+def optional_has_element(value: AnyValue = None) -> AnyValue:
     return np.array(value is not None)
 
 
 @op("OptionalGetElement", 15, symbolic=True)
-def optional_get_element(value: Value = None) -> Value:
+def optional_get_element(value: AnyValue = None) -> AnyValue:
     if value is None:
         raise ValueError("the optional is empty")
     return value

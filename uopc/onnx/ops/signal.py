@@ -1,46 +1,46 @@
-"""Fourier transforms and mel filters. A last axis of two holds the parts of a complex number."""
+"""Fourier transforms and mel filters. A last axis of two holds real and imaginary parts."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
-from uopc.onnx.checks import require_rank, require_shape
 from uopc.onnx.elements import dtype_of
 from uopc.onnx.ops.shapes import axis_in
 from uopc.onnx.registry import op
-from uopc.onnx.values import Host, as_tensor
+from uopc.onnx.values import Host, as_tensor, require_rank, require_shape
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed
 
-_DIRECT = 64  # A longer transform is split in two, where its length has a factor.
-_LONGEST_PRIME = 4096  # Its table takes half a gigabyte.
+_MAX_DIRECT = 64  # Up to this length a DFT is one matmul. A longer one is split, unless prime.
+_MAX_PRIME = 4096  # Its table takes half a gigabyte.
 
 
-def _rotations(rows: int, columns: int, length: int, sign: int) -> Host:
-    """As (row, part, column, part), the matrices that turn by `row * column / length` turns."""
+def _twiddles(rows: int, columns: int, length: int, sign: int) -> Host:
+    """Twiddle factors exp(sign 2 pi i row column / length), real, as (row, 2, column, 2)."""
     angles = np.outer(np.arange(rows), np.arange(columns)) % length * (sign * math.tau / length)
     cos, sin = np.cos(angles), np.sin(angles)
     return np.array([[cos, sin], [-sin, cos]]).transpose(2, 0, 3, 1)
 
 
-def _transform(x: Tensor, sign: int) -> Tensor:
-    """Of (signal, place, part) in float64, by Cooley and Tukey's splitting."""
+def _fft(x: Tensor, sign: int) -> Tensor:
+    """The Cooley-Tukey FFT of a float64 tensor of shape (signal, time, real or imaginary)."""
     signals, (length, parts) = x.shape[0], fixed("DFT", x.shape[1:])
     inner = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
-    if length <= _DIRECT or inner == 1:
-        if length > _LONGEST_PRIME:
-            raise ValueError(f"the length has the prime factor {length}, over {_LONGEST_PRIME}")
-        table = as_tensor(_rotations(length, length, length, sign)[:, :parts])
+    if length <= _MAX_DIRECT or inner == 1:
+        if length > _MAX_PRIME:
+            raise ValueError(f"the length has the prime factor {length}, over {_MAX_PRIME}")
+        table = as_tensor(_twiddles(length, length, length, sign)[:, :parts])
         return Tensor.einsum("snp,npkq->skq", x, table)
     outer = length // inner
     strided = x.reshape(signals, outer, inner, parts).transpose(1, 2).flatten(0, 1)
-    halfway = _transform(strided, sign).reshape(signals, inner, outer, 2)
-    twiddles = as_tensor(_rotations(inner, outer, length, sign))
-    turned = Tensor.einsum("siop,ipoq->soiq", halfway, twiddles).flatten(0, 1)
-    return _transform(turned, sign).reshape(signals, outer, inner, 2).transpose(1, 2).flatten(1, 2)
+    halfway = _fft(strided, sign).reshape(signals, inner, outer, 2)
+    twiddles = as_tensor(_twiddles(inner, outer, length, sign))
+    rotated = Tensor.einsum("siop,ipoq->soiq", halfway, twiddles).flatten(0, 1)
+    return _fft(rotated, sign).reshape(signals, outer, inner, 2).transpose(1, 2).flatten(1, 2)
 
 
 @op("DFT", 20)
@@ -54,23 +54,21 @@ def dft(
         raise ValueError("onesided needs a real signal, or with inverse a complex spectrum")
     y = x.double().transpose(axis, -2)
     *lead, size, parts = fixed("DFT", y.shape)
-    is_half = bool(inverse and onesided)
-    if (length := (2 * size - 2 if is_half else size) if length is None else length) < 1:
+    is_irfft = bool(inverse and onesided)
+    if (length := (2 * size - 2 if is_irfft else size) if length is None else length) < 1:
         raise ValueError(f"expected a length of 1 or more, got {length}")
     y = y.reshape(math.prod(lead), size, parts).pad([None, (0, length - size), None])
-    if is_half:  # Each bin stands for its mirror image too.
+    if is_irfft:  # Each bin stands for its mirror image too.
         twice = 2 * np.arange(length)
         y = y * as_tensor(((twice > 0) & (twice < length)) + (twice <= length) * 1.0)[:, None]
-    y = _transform(y, 1) / length if inverse else _transform(y, -1)
-    y = y[..., :1] if is_half else y[:, : length // 2 + 1] if onesided else y
+    y = _fft(y, 1) / length if inverse else _fft(y, -1)
+    y = y[..., :1] if is_irfft else y[:, : length // 2 + 1] if onesided else y
     return y.reshape(*lead, *y.shape[1:]).transpose(axis, -2).cast(x.dtype)
 
 
-@op("DFT", 17)
-def dft_by_attribute(
-    x: Tensor, length: int | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
-) -> Tensor:
-    return dft(x, length, axis, inverse=inverse, onesided=onesided)
+@op("DFT", 17, forwards_to=[dft])
+def dft_by_attribute(x: Tensor, length: int | None = None, *, axis: int = 1, **kind: Any) -> Tensor:
+    return dft(x, length, axis, **kind)
 
 
 @op("STFT")

@@ -1,56 +1,53 @@
-"""Schedules for a GPU: the heuristic's, others to start a search from, and steps to try."""
+"""The heuristic schedules for a GPU, and the candidates for a search.
 
-from __future__ import annotations
+First the output loops become the grid. Then the kernel falls into one of three families: tiled
+matmuls (`gemm.py`), reductions by groups of threads (`reduce.py`), or else one thread for each
+result (`elementwise.py`). A family ranks a few configurations and turns each into opts. The best
+is the heuristic's schedule, and a search starts from the others too, and goes on by the opts of
+`actions.py`. The constants are in `params/gpu.py`.
+"""
 
 import contextlib
-import itertools
 from collections.abc import Callable
 from functools import partial
 
 from uopc.ir.kernel import Kernel
+from uopc.opt.builder import ScheduleBuilder
 from uopc.opt.errors import OptError
-from uopc.opt.gpu.products import schedule_product, tiles_for
-from uopc.opt.gpu.proposals import proposals
-from uopc.opt.gpu.rows import schedule_rows, teams_for
-from uopc.opt.gpu.streams import Stream, schedule_stream
+from uopc.opt.gpu.actions import proposals as proposals
+from uopc.opt.gpu.elementwise import schedule_elementwise
+from uopc.opt.gpu.gemm import candidate_tiles, schedule_gemm
+from uopc.opt.gpu.reduce import candidate_groups, schedule_reduce
+from uopc.opt.replay import replay
 from uopc.opt.scheduler import Scheduler
-from uopc.opt.sketch import Sketch
+from uopc.params.gpu import GPU
 from uopc.target import Target
 
-__all__ = ["alternatives", "proposals", "schedule_for_gpu"]
 
-_MOST_ALTERNATIVES = 6
-Recipe = Callable[[Sketch], None]
-
-
-def _recipes(start: Scheduler) -> list[Recipe]:
-    """The most promising first."""
-    kernel = start.ast
-    if tiles := tiles_for(kernel, start.target):
-        return [partial(schedule_product, tile=tile) for tile in tiles]
-    if teams := teams_for(kernel, start.target):
-        return [partial(schedule_rows, teams=each) for each in teams]
-    streams = itertools.starmap(Stream, [(256, 16), (128, 16), (512, 16), (256, 4), (64, 4)])
-    return [partial(schedule_stream, stream=stream) for stream in streams]
-
-
-def _schedules(kernel: Kernel, target: Target, count: int) -> list[Scheduler]:
-    start = Scheduler(kernel, target)
-    start.convert_loop_to_global()
-    found = {}
-    for recipe in _recipes(start)[:count]:
-        sketch = Sketch(start.copy())
-        with contextlib.suppress(OptError):  # Every step up to that one was legal, so those stand.
-            recipe(sketch)
-        found[tuple(sketch.scheduler.applied_opts)] = sketch.scheduler
-    return list(found.values())
-
-
-def schedule_for_gpu(kernel: Kernel, target: Target) -> Scheduler:
-    """Its `applied_opts` give the same schedule again, after `convert_loop_to_global`."""
-    return _schedules(kernel, target, 1)[0]
+def schedule(kernel: Kernel, target: Target) -> Scheduler:
+    """The heuristic's schedule. Replay its `applied_opts` after `convert_loop_to_global`."""
+    return _best_schedules(kernel, target, 1)[0]
 
 
 def alternatives(kernel: Kernel, target: Target) -> list[Scheduler]:
     """Whole schedules other than the heuristic's, with other tiles or other numbers of threads."""
-    return _schedules(kernel, target, 1 + _MOST_ALTERNATIVES)[1:]
+    return _best_schedules(kernel, target, 1 + GPU.search_alternatives)[1:]
+
+
+def _best_schedules(kernel: Kernel, target: Target, count: int) -> list[Scheduler]:
+    start, distinct = replay(kernel, target), {}
+    for recipe in _recipes(start.ast, start.target)[:count]:
+        builder = ScheduleBuilder(start.copy())
+        with contextlib.suppress(OptError):  # The opts before an illegal one still make a schedule.
+            recipe(builder)
+        distinct[tuple(builder.scheduler.applied_opts)] = builder.scheduler
+    return list(distinct.values())
+
+
+def _recipes(kernel: Kernel, target: Target) -> list[Callable[[ScheduleBuilder], None]]:
+    """Functions that each apply a whole schedule, the most promising first."""
+    if tiles := candidate_tiles(kernel, target):
+        return [partial(schedule_gemm, tile=tile) for tile in tiles]
+    if groups := candidate_groups(kernel, target):
+        return [partial(schedule_reduce, group=group) for group in groups]
+    return [partial(schedule_elementwise, shape=shape) for shape in GPU.launch_shapes]

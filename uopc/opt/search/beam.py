@@ -1,46 +1,47 @@
 """The strategy that BEAM runs."""
 
-from __future__ import annotations
-
 import itertools
 
 from uopc.opt.search.session import Search, Strategy
 
-_SEEDS, _MUTANTS, _MEASURED = 5, 10, 3  # For each unit of the width.
-_SAMPLES, _FIRST_SAMPLES = 4, 150
-_PATIENCE = 6  # Rounds without a gain, or as many as it took to reach the last one.
-_IDLE_SHARE = 0.18  # Of the budget, without a gain on a good first guess.
+# For each unit of the width: seeds measured, then in each round mutants ranked and those measured.
+_SEEDS, _MUTANTS, _MEASURED = 5, 10, 3
+_SAMPLES = 4  # Random schedules in each round, which can lead out of a local optimum.
+_PATIENCE = 6  # It stops after this many rounds without a gain, or as many as the last gain took.
+_STALLED_SHARE = 0.18  # It also stops after this share of the budget without a gain.
+# A blind search has no heuristic schedule to start from, so it samples more and lasts longer.
+_BLIND_SAMPLES, _BLIND_EARLY_SAMPLES, _BLIND_ROUNDS = 16, 150, 18
 
 
 def beam(width: int = 2) -> Strategy:
-    """Changes the `width` fastest schedules, and measures those that the cost model prefers."""
+    """Mutates the `width` fastest schedules, and measures those that the cost model prefers."""
     if not isinstance(width, int) or width < 1:
         raise ValueError(f"the width of a beam must be 1 or more, got {width!r}")
 
     def strategy(search: Search) -> None:
-        def is_idle() -> bool:
-            since = search.elapsed - search.best.elapsed if search.best else 0
-            return not is_blind and since > _IDLE_SHARE * search.seconds
+        def has_stalled() -> bool:
+            since_gain = search.elapsed - search.best.elapsed if search.best else 0
+            return not is_blind and since_gain > _STALLED_SHARE * search.seconds
 
         is_blind = search.best is None
         for seed in search.seeds()[: _SEEDS * width]:
             search.measure(seed)
-        last_gain = 3 * _PATIENCE * is_blind
-        for turn in itertools.count(1):
+        last_gain = _BLIND_ROUNDS if is_blind else 0
+        for rounds in itertools.count(1):
             before, parents = search.best, search.leaders(width)
-            samples = _FIRST_SAMPLES // turn + 4 * _SAMPLES if is_blind else _SAMPLES
+            samples = _BLIND_SAMPLES + _BLIND_EARLY_SAMPLES // rounds if is_blind else _SAMPLES
             pool = [search.sample() for _ in range(samples)]
             pool += [search.mutate(p.scheduler) for p in parents for _ in range(_MUTANTS)]
             ranked, count = search.rank(pool), _MEASURED * width
-            # One from further down, so that the model learns where it is wrong.
+            # The last one is drawn from further down, so that the model learns where it is wrong.
             others = ranked[count - 1 : 2 * count]
             for candidate in ranked[: count - 1] + search.random.sample(others, bool(others)):
-                if is_idle():
+                if has_stalled():
                     return
                 search.measure(candidate)
             if search.best is not before:
-                last_gain = max(turn, last_gain)
-            elif turn - last_gain >= max(_PATIENCE, last_gain):
+                last_gain = max(rounds, last_gain)
+            elif rounds - last_gain >= max(_PATIENCE, last_gain):
                 return
 
     return strategy

@@ -1,6 +1,9 @@
-"""Numbers that describe a schedule, for cost models. They are counted from the loops alone."""
+"""Numbers that describe a schedule, for cost models. Nothing is compiled or run to get them.
 
-from __future__ import annotations
+Most are counts of events: instructions of each kind, stalls, spills and cache misses. A value is
+taken to be computed once per iteration of the innermost loop that it depends on. Misses come from
+the footprint of each access at each depth of its loops. The rest describe the schedule's shape.
+"""
 
 import math
 from collections import defaultdict
@@ -9,10 +12,11 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from uopc.dtype import INDEX
+from uopc.ir.contraction import contraction_in_kernel
+from uopc.ir.gpu_layout import THREAD_BLOCK_AXES, is_thread
 from uopc.ir.kernel import (
     Kernel,
     body_of,
-    factors_of,
     is_unrolled,
     length_of,
     own_guards,
@@ -22,14 +26,15 @@ from uopc.ir.kernel import (
     volume,
 )
 from uopc.ir.ops import ELEMENTARY, ELEMENTWISE, AxisType, Ops
-from uopc.ir.threads import IN_A_BLOCK
 from uopc.ir.uop import UOp
+from uopc.opt.queries import ceil_div, iteration_space
 from uopc.opt.scheduler import Scheduler
-from uopc.opt.sketch import ceil_div
-from uopc.target import Target
+from uopc.opt.transforms.cpu import scratch_bytes
+from uopc.params.cpu import CPU
+from uopc.target import CACHE_LINE_BYTES, PAGE_BYTES, Target
 
 # Events on the busiest thread, and about how many cycles each takes.
-CYCLES = {
+EVENT_CYCLES = {
     "arithmetic": 0.4,
     "accumulations": 0.5,
     "vector_loads": 0.12,
@@ -50,45 +55,56 @@ CYCLES = {
     "wakeups": 2000.0,
     "launches": 300.0,
 }
+# Sizes, of the whole kernel or of the block that does the most work.
 SHAPE = (
     "lanes", "registers", "unrolled", "inner_steps", "loops", "task_count", "block_threads",
     "stages", "scratch_bytes", "code_size", "prefetch",
 )  # fmt: skip
 
-_LINE, _PAGE, _LATENCY, _ELEMENTARY_OPS = 64, 4096, 4, 15
+_ACCUMULATE_LATENCY, _OPS_PER_CYCLE, _ELEMENTARY_OPS = 4, 2, 15
+_USABLE_CACHE = 0.8  # Data that fills more of a cache does not stay in it.
+_CACHE_WAYS, _PREFETCHED_RUNS = 8, 16  # The separate runs that one set holds, or that are followed.
+_WAITING_SHARE = 0.15  # Threads never finish together, so one waits for this much of a task.
 _GPU_THREADS = 1 << 16  # About as many as keep a card busy.
-_PARALLEL = (AxisType.THREAD, AxisType.GLOBAL, *IN_A_BLOCK)
+_GPU_SECTOR_BYTES = 32  # Threads that are this far apart share no memory transaction.
+_PARALLEL = (AxisType.THREAD, AxisType.GLOBAL, *THREAD_BLOCK_AXES)
+
+_cache: WeakKeyDictionary[Kernel, dict[Target, dict[str, float]]] = WeakKeyDictionary()
 
 
-class _Access(NamedTuple):
+class _MemoryAccess(NamedTuple):
     buffer: UOp
-    strides: dict[UOp, int | None]  # In bytes.
-    path: list[UOp]
+    strides: dict[UOp, int | None]  # In bytes. None if it varies.
+    path: list[UOp]  # The loops around it, outermost first.
+
+
+class _Footprint(NamedTuple):
+    lines: int
+    runs: int  # Of consecutive lines.
+    crowding: float  # Above 1 if the runs fall into only some of the cache's sets.
 
 
 def features(scheduler: Scheduler) -> dict[str, float]:
-    """The counts named in CYCLES, then the sizes named in SHAPE."""
-    known = _known.setdefault(scheduler.ast, {})
+    """Counts of events on the busiest thread, then sizes that describe the schedule."""
+    known = _cache.setdefault(scheduler.ast, {})
     if scheduler.target not in known:
         known[scheduler.target] = _count(scheduler)
     return dict(known[scheduler.target])
 
 
-_known: WeakKeyDictionary[Kernel, dict[Target, dict[str, float]]] = WeakKeyDictionary()
-
-
 def _count(scheduler: Scheduler) -> dict[str, float]:
     kernel, target = scheduler.ast, scheduler.target
-    counter = _Counter(kernel, target)
+    counter = _EventCounter(kernel, target)
     for block in reversed(kernel.blocks):
         counter.count_block(block)
     counter.count_misses()
     tasks = volume(counter.parallel)
-    if target.is_gpu:
+    if target.is_gpu:  # The busiest thread's share of the events.
         share = 1 / min(tasks, _GPU_THREADS)
-    else:  # Threads never finish together, so one waits for part of a task.
-        share = min((ceil_div(tasks, target.threads) + 0.15 * (target.threads > 1)) / tasks, 1)
-    found = dict.fromkeys((*CYCLES, *SHAPE), 0.0)
+    else:
+        waiting = _WAITING_SHARE * (target.threads > 1)
+        share = min((ceil_div(tasks, target.threads) + waiting) / tasks, 1)
+    found = dict.fromkeys((*EVENT_CYCLES, *SHAPE), 0.0)
     found |= {name: count * share for name, count in counter.counts.items()}
     found |= counter.shape
     return found | {
@@ -97,185 +113,181 @@ def _count(scheduler: Scheduler) -> dict[str, float]:
         "launches": 1.0,
         "loops": float(sum(not is_unrolled(rng) for rng in kernel.order)),
         "task_count": float(tasks),
-        "block_threads": float(volume(scheduler.ranges_of(*IN_A_BLOCK))),
+        "block_threads": float(volume(scheduler.ranges_of(*THREAD_BLOCK_AXES))),
         "stages": float(sum(block.op is Ops.STAGE for block in kernel.blocks)),
         "prefetch": float(sum(rng.arg.prefetch for rng in kernel.order)),
     }
 
 
-class _Counter:
+class _EventCounter:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
         self.parallel = [rng for rng in kernel.order if rng.arg.type in _PARALLEL]
         self.counts: dict[str, float] = defaultdict(float)
         self.shape: dict[str, float] = defaultdict(float)
         self._paths: dict[UOp, list[UOp]] = {}
-        self._accesses: list[_Access] = []
-        self._busiest = 0
+        self._accesses: list[_MemoryAccess] = []
+        self._most_work = 0
 
     def _path(self, block: UOp) -> list[UOp]:
         """Every loop around the block's body, outermost first."""
-        home, loops = self.kernel.nest_of(block)
-        around = [] if home is None else self._paths[self.kernel.owners[home]]
-        around = around[: around.index(home) + 1] if home in around else around
+        parent, loops = self.kernel.nest_of(block)
+        around = [] if parent is None else self._paths[self.kernel.owners[parent]]
+        around = around[: around.index(parent) + 1] if parent in around else around
         return list(dict.fromkeys([*self.parallel, *around, *loops]))
 
     def count_block(self, block: UOp) -> None:
-        kernel, counts = self.kernel, self.counts
+        kernel, counts, vector_bytes = self.kernel, self.counts, self.target.vector_bytes
         path = self._paths[block] = self._path(block)
-        lane, own = kernel.lane_of(block), own_ranges(block)
+        lane, own, tasks = kernel.vector_axis_of(block), own_ranges(block), volume(self.parallel)
         trips = {rng: volume(path[: depth + 1]) for depth, rng in enumerate(path)}
-        least = volume(self.parallel)
 
         def copies(ranges: Iterable[UOp], itemsize: int) -> int:
-            """Instructions for one value at every step of the unrolled axes."""
+            """The instructions for one value, once the unrolled axes are expanded."""
             return math.prod(
-                ceil_div(size_of(r) * itemsize, self.target.vector_bytes)
-                if r is lane
-                else size_of(r)
-                for r in ranges
-                if is_unrolled(r)
+                ceil_div(size_of(rng) * itemsize, vector_bytes) if rng is lane else size_of(rng)
+                for rng in filter(is_unrolled, ranges)
             )
 
         def times(ranges: Iterable[UOp]) -> int:
-            return max([least, *(trips.get(rng, 1) for rng in ranges)])
+            """How often a value is computed, once it is hoisted out of the other loops."""
+            return max([tasks, *(trips.get(rng, 1) for rng in ranges)])
 
-        fused = block.src[1] if factors_of(block) else None
-        work = operands = 0
+        fused_mul = block.value if contraction_in_kernel(block) else None
+        work = operand_registers = 0
         for node in body_of(block):
-            each = copies(node.ranges, node.dtype.itemsize or 4)
             if node.op in (Ops.LOAD, Ops.STORE):
-                buffer, index = node.src[:2]
+                buffer, index = node.buffer, node.index
                 each = copies(index.counters, buffer.dtype.itemsize)
-                steps = times(index.counters) * each
-                self._count_access(buffer, index, node.op is Ops.STORE, steps, lane, path)
-                counts["masked"] += steps * (node.op is Ops.LOAD and len(node.src) > 2)
-                operands = min(operands or each, each)
-            elif node.op in ELEMENTWISE and node.op is not Ops.AFFINE and node is not fused:
+                count = times(index.counters) * each
+                self._count_access(buffer, index, node.op is Ops.STORE, count, lane, path)
+                counts["masked"] += count * (node.gate is not None)
+                operand_registers = min(operand_registers or each, each)
+                work += each
+            elif node.op in ELEMENTWISE and node.op is not Ops.AFFINE and node is not fused_mul:
+                each = copies(node.ranges, node.dtype.itemsize or 4)
                 each *= _ELEMENTARY_OPS if node.op in ELEMENTARY else 1 + (node.dtype is INDEX)
                 counts["arithmetic"] += times(node.ranges) * each
-            else:
-                continue
-            work += each
-        inner, everything = volume(path), {*block.ranges, *own}
-        steps = copies(everything, block.dtype.itemsize or 4)
-        registers = 0
+                work += each
+        iterations, registers = volume(path), 0
+        unrolled = copies(iteration_space(block), block.dtype.itemsize or 4)
         if block.op is Ops.STAGE:
-            self._count_access(block, block.src[2], True, inner * steps, lane, path)
-            self.shape["scratch_bytes"] += _bytes_of(kernel, block)
+            self._count_access(block, block.index, True, iterations * unrolled, lane, path)
+            self.shape["scratch_bytes"] += scratch_bytes(kernel, block)
         elif block.op is Ops.FOLD:
-            apart = [*block.ranges, *(rng for rng in own if rng.arg.lanes)]
-            registers = copies(apart, block.dtype.itemsize)
-            counts["accumulations"] += inner * steps
-            counts["stalls"] += inner * max(_LATENCY * steps / registers - max(steps, work) / 2, 0)
-            excess = registers + operands + 1 - self.target.vector_registers
-            counts["spills"] += inner * max(excess, 0) * steps / registers
+            accumulators = [*block.ranges, *(rng for rng in own if rng.arg.lanes)]
+            registers = copies(accumulators, block.dtype.itemsize)
+            counts["accumulations"] += iterations * unrolled
+            latency = _ACCUMULATE_LATENCY * unrolled / registers
+            counts["stalls"] += iterations * max(latency - max(unrolled, work) / _OPS_PER_CYCLE, 0)
+            excess = registers + operand_registers + 1 - self.target.vector_registers
+            counts["spills"] += iterations * max(excess, 0) * unrolled / registers
             counts["across_lanes"] += times(block.ranges) * registers * (lane in own)
-            if moved_in := [rng for rng in kernel.spanned_by(block) if not is_unrolled(rng)]:
+            spanned = kernel.spanned_by(block)
+            if moved_in := kernel.loops_among(spanned):  # The accumulators live in scratch memory.
                 counts["stores"] += 2 * times(moved_in) * registers
-                self.shape["scratch_bytes"] += _bytes_of(kernel, block)
-                spanned = kernel.spanned_by(block)
-                strides: dict[UOp, int | None] = {
-                    rng: volume(spanned[at + 1 :]) * block.dtype.itemsize
-                    for at, rng in enumerate(spanned)
-                }
-                self._accesses.append(_Access(block, strides, path[: path.index(moved_in[-1]) + 1]))
+                self.shape["scratch_bytes"] += scratch_bytes(kernel, block)
+                strides = _row_major(spanned, block.dtype.itemsize)
+                around = path[: path.index(moved_in[-1]) + 1]
+                self._accesses.append(_MemoryAccess(block, strides, around))
         if lane is not None and any(lane in g.counters for g in own_guards(kernel.owners[lane])):
-            counts["masked"] += inner * steps / 4
-        loops = kernel.nest_of(block)[1]
+            counts["masked"] += iterations * unrolled / 4  # Only the tail needs masks.
+        _, loops = kernel.nest_of(block)
         counts["iterations"] += sum(trips[rng] for rng in loops)
         counts["loop_entries"] += sum(trips[rng] // size_of(rng) for rng in loops)
-        self.shape["code_size"] += work + steps
-        if inner * (work + steps) > self._busiest:
-            self._busiest = inner * (work + steps)
+        self.shape["code_size"] += work + unrolled
+        if iterations * (work + unrolled) > self._most_work:
+            self._most_work = iterations * (work + unrolled)
             self.shape["lanes"] = 1 if lane is None else size_of(lane)
-            self.shape["registers"], self.shape["unrolled"] = registers, steps
-            self.shape["inner_steps"] = size_of(path[-1]) if path else 1
+            self.shape["registers"], self.shape["unrolled"] = registers, unrolled
+            self.shape["inner_steps"] = volume(path[-1:])
 
     def _count_access(
-        self, buffer: UOp, index: UOp, writes: bool, steps: int, lane: UOp | None, path: list[UOp]
+        self, buffer: UOp, index: UOp, writes: bool, count: int, lane: UOp | None, path: list[UOp]
     ) -> None:
-        itemsize = buffer.dtype.itemsize
+        itemsize, counts = buffer.dtype.itemsize, self.counts
         strides = {rng: stride(index, rng) for rng in index.counters}
-        in_bytes = {rng: step and abs(step) * itemsize for rng, step in strides.items()}
-        if buffer.op is Ops.STAGE:  # It holds a copy for each step of the axes that it spans.
-            spanned, row = self.kernel.spanned_by(buffer), length_of(buffer) * itemsize
-            if (across := self.kernel.lane_of(buffer)) in spanned:
-                assert across is not None
-                in_bytes = {rng: step and step * size_of(across) for rng, step in in_bytes.items()}
+        in_bytes = {rng: s and abs(s) * itemsize for rng, s in strides.items()}
+        if buffer.op is Ops.STAGE:  # It holds a row for each iteration of the axes that it spans.
+            spanned, row_bytes = self.kernel.spanned_by(buffer), length_of(buffer) * itemsize
+            if (across := self.kernel.vector_axis_of(buffer)) is not None and across in spanned:
+                # The rows of one vector are interleaved.
+                in_bytes = {rng: s and s * size_of(across) for rng, s in in_bytes.items()}
                 in_bytes[across], strides[across] = itemsize, 1
-                row *= size_of(across)
-            for rng in reversed([rng for rng in spanned if rng is not across]):
-                in_bytes[rng], row = row, row * size_of(rng)
-        self._accesses.append(_Access(buffer, in_bytes, path))
-        if self.target.is_gpu:  # Neighbouring threads should read neighbouring elements.
-            beside = [rng for rng in self.parallel if rng.arg.type in IN_A_BLOCK]
-            apart = min([in_bytes.get(rng) or _LINE for rng in beside if rng in strides], default=0)
-            self.counts["scattered_lanes"] += steps * (buffer.op is Ops.PARAM) * min(apart, 32) / 4
-        step = 0 if lane is None else strides.get(lane, 0)
-        if lane is None or step in (0, 1):
-            self.counts["stores" if writes else "vector_loads" if step else "scalar_loads"] += steps
+                row_bytes *= size_of(across)
+            in_bytes |= _row_major([rng for rng in spanned if rng is not across], row_bytes)
+        self._accesses.append(_MemoryAccess(buffer, in_bytes, path))
+        # Neighbouring threads of a GPU's thread block should read neighbouring elements.
+        threads = [rng for rng in self.parallel if is_thread(rng) and rng in strides]
+        if threads and buffer.op is Ops.PARAM:
+            gap = min(_GPU_SECTOR_BYTES, *(in_bytes[rng] or _GPU_SECTOR_BYTES for rng in threads))
+            counts["scattered_lanes"] += count * gap / 4  # In words of 4 bytes.
+        spacing = 0 if lane is None else strides.get(lane, 0)
+        if lane is None or spacing in (0, 1):
+            counts["stores" if writes else "vector_loads" if spacing else "scalar_loads"] += count
             return
         lanes = min(size_of(lane), self.target.vector_bytes // itemsize)
-        in_runs = any(s == 1 and is_unrolled(rng) for rng, s in strides.items())
-        near = step is not None and (abs(step) <= 4 or in_runs)
-        self.counts["shuffled_lanes" if near else "scattered_lanes"] += steps * lanes
+        transposes = any(s == 1 and is_unrolled(rng) for rng, s in strides.items())
+        is_shuffled = spacing and (abs(spacing) <= CPU.max_shuffled_stride or transposes)
+        counts["shuffled_lanes" if is_shuffled else "scattered_lanes"] += count * lanes
 
     def count_misses(self) -> None:
         """An access misses once per line of the outermost loop whose data fits in the cache."""
-        touched = [
-            [_lines(access, access.path[depth:]) for depth in range(len(access.path) + 1)]
+        footprints = [
+            [_footprint(access, access.path[depth:]) for depth in range(len(access.path) + 1)]
             for access in self._accesses
         ]
-        held: dict[UOp, dict[UOp, float]] = defaultdict(dict)  # By loop, for one of its steps.
-        for access, levels in zip(self._accesses, touched, strict=True):
-            for rng, (lines, _, crowding) in zip(access.path, levels[1:], strict=True):
-                before = held[rng].get(access.buffer, 0)
-                held[rng][access.buffer] = max(before, lines * crowding * _LINE)
-        step_bytes = {rng: sum(buffers.values()) for rng, buffers in held.items()}
+        held: dict[UOp, dict[UOp, float]] = defaultdict(dict)  # By loop, then by buffer.
+        for access, by_depth in zip(self._accesses, footprints, strict=True):
+            for rng, inside in zip(access.path, by_depth[1:], strict=True):
+                nbytes = inside.lines * inside.crowding * CACHE_LINE_BYTES
+                held[rng][access.buffer] = max(held[rng].get(access.buffer, 0), nbytes)
+        # The bytes that one iteration of each loop touches.
+        working_set = {rng: sum(buffers.values()) for rng, buffers in held.items()}
         caches = {"l1_misses": self.target.l1_bytes, "l2_misses": self.target.l2_bytes}
-        for access, levels in zip(self._accesses, touched, strict=True):
+        for access, by_depth in zip(self._accesses, footprints, strict=True):
             for name, capacity in caches.items():
-                fits = (d for d, rng in enumerate(access.path) if step_bytes[rng] <= 0.8 * capacity)
-                depth = next(fits, len(access.path))
-                lines = levels[depth][0]
+                fits = [working_set[rng] <= _USABLE_CACHE * capacity for rng in access.path]
+                depth = [*fits, True].index(True)
+                lines = by_depth[depth].lines
                 if name == "l2_misses" and access.buffer.op is not Ops.PARAM:
-                    # Scratch is used again and again, so it stays unless it is too large.
-                    lines *= _bytes_of(self.kernel, access.buffer) > capacity / 2
+                    # Scratch memory is reused, so it stays in L2 unless it is too large.
+                    lines *= scratch_bytes(self.kernel, access.buffer) > capacity / 2
                 self.counts[name] += lines * volume(access.path[:depth])
             if access.buffer.op is Ops.PARAM:
-                self.counts["jumps"] += _jumps(access, step_bytes, self.target.l1_bytes)
+                self.counts["jumps"] += _jumps(access, by_depth, working_set, self.target.l1_bytes)
 
 
-def _bytes_of(kernel: Kernel, block: UOp) -> int:
-    row = length_of(block) if block.op is Ops.STAGE else 1
-    return volume(kernel.spanned_by(block)) * row * block.dtype.itemsize
+def _row_major(axes: Sequence[UOp], element_bytes: int) -> dict[UOp, int | None]:
+    return {rng: volume(axes[at + 1 :]) * element_bytes for at, rng in enumerate(axes)}
 
 
-def _lines(access: _Access, loops: Sequence[UOp]) -> tuple[float, int, float]:
-    """The lines that these loops touch, in how many runs, and how they crowd the cache's sets."""
+def _footprint(access: _MemoryAccess, loops: Sequence[UOp]) -> _Footprint:
+    """What an access touches in these loops. A varying stride counts as more than a page."""
     walked = sorted(
-        (_PAGE + _LINE if step is None else step, size_of(rng))
-        for rng, step in access.strides.items()
+        (PAGE_BYTES + CACHE_LINE_BYTES if spacing is None else spacing, size_of(rng))
+        for rng, spacing in access.strides.items()
         if is_unrolled(rng) or rng in loops
     )
-    runs, length, common = 1, access.buffer.dtype.itemsize, _PAGE
-    for step, count in walked:
-        if step < length + _LINE:
-            length += step * (count - 1)
+    runs, run_bytes, alignment = 1, access.buffer.dtype.itemsize, PAGE_BYTES
+    for spacing, count in walked:
+        if spacing < run_bytes + CACHE_LINE_BYTES:
+            run_bytes += spacing * (count - 1)
         else:
-            runs, common = runs * count, math.gcd(common, step)
-    lines = ceil_div(length, _LINE)
-    return runs * lines, runs, max(common / (lines * _LINE), 1) if runs > 8 else 1
+            runs, alignment = runs * count, math.gcd(alignment, spacing)
+    lines = ceil_div(run_bytes, CACHE_LINE_BYTES)
+    crowding = max(alignment / (lines * CACHE_LINE_BYTES), 1) if runs > _CACHE_WAYS else 1
+    return _Footprint(runs * lines, runs, crowding)
 
 
-def _jumps(access: _Access, step_bytes: dict[UOp, float], capacity: int) -> float:
-    """Starts of runs that are too many at once for a prefetcher to follow."""
-    for depth in range(len(access.path), -1, -1):
-        if (runs := _lines(access, access.path[depth:])[1]) > 16:
-            while depth and access.path[depth - 1] not in access.strides:
-                if step_bytes[access.path[depth - 1]] > capacity:
-                    break
-                depth -= 1
-            return runs * volume(access.path[:depth])
+def _jumps(
+    access: _MemoryAccess, by_depth: list[_Footprint], held: dict[UOp, float], capacity: int
+) -> float:
+    """How often the access starts a run, among too many runs for a prefetcher to follow."""
+    for depth, footprint in reversed(list(enumerate(by_depth))):
+        if footprint.runs > _PREFETCHED_RUNS:
+            around = access.path[:depth]  # Less the loops that only read cached lines again.
+            while around and around[-1] not in access.strides and held[around[-1]] <= capacity:
+                around.pop()
+            return footprint.runs * volume(around)
     return 0

@@ -1,28 +1,30 @@
 """Random schedules, and random changes to whole schedules.
 
-An opt names its axis by place, and places shift when an earlier opt changes. So a schedule is
-changed as steps that name each axis by where it came from.
+A mutation edits a schedule's list of opts and applies it again. Inserting or dropping an opt
+changes the positions and even the ids of the axes that later opts make. So during the edit an axis
+is named by its origin: its id in the unscheduled kernel, or the step that made it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from uopc.ir.kernel import Kernel, size_of
-from uopc.ir.ops import AxisType
+from uopc.ir.kernel import Kernel, size_of, unused_id
 from uopc.ir.opts import Opt, OptOps
-from uopc.opt.actions import proposals
+from uopc.ir.uop import UOp
+from uopc.opt.builder import opt_by_id
 from uopc.opt.errors import OptError
-from uopc.opt.primitives import next_id
+from uopc.opt.heuristics import heuristics_for
+from uopc.opt.replay import is_same_schedule, replay, warn_of_other_changes
 from uopc.opt.scheduler import Scheduler
 from uopc.target import Target
 
 _WITHOUT_AN_AXIS = (OptOps.TC, OptOps.NOLOCALS)
 _WITHOUT_AN_AMOUNT = (*_WITHOUT_AN_AXIS, OptOps.SWAP, OptOps.STAGE, OptOps.MERGE)
-# The kinds of step in a random schedule, in order, and the chance of each.
+# The opts of a random schedule, in order, and the chance of each.
 _RECIPE = (
     (OptOps.TC, 0.7), (OptOps.UPCAST, 0.9), (OptOps.UPCAST, 0.7), (OptOps.UPCAST, 0.15),
     (OptOps.LANES, 0.3), (OptOps.LANES, 0.15), (OptOps.LOCAL, 0.9), (OptOps.LOCAL, 0.6),
@@ -30,77 +32,63 @@ _RECIPE = (
     (OptOps.SWAP, 0.4), (OptOps.SWAP, 0.2), (OptOps.THREAD, 0.9), (OptOps.STAGE, 0.6),
     (OptOps.STAGE, 0.15), (OptOps.UNROLL, 0.25),
 )  # fmt: skip
+_CHANGE_COUNTS = (1, 1, 1, 2, 2, 3)  # Most mutants stay close to their parent.
+_SWAP_WEIGHT = 3  # An inserted opt is this much likelier to be a SWAP than any other kind.
+_SMALL_AMOUNT, _MAX_DIVISOR = 16, 256  # A small amount may be a tile's rows, where one more counts.
+_CACHED_HISTORIES = 64  # The same parents are mutated many times.
 
 
 class _Step(NamedTuple):
+    """An opt whose axes are named by their origin."""
+
     opt: Opt
     axis: Hashable
-    other: Hashable  # For a SWAP.
-    name: object  # The axes that it makes are (name, 0), (name, 1), ...
+    swapped_with: Hashable
+    token: object  # The origins of the axes that it makes are (token, 0), (token, 1), ...
+
+    def with_amount(self, amount: int) -> _Step:
+        return self._replace(opt=self.opt._replace(arg=max(amount, 2)))
 
 
 class _State(NamedTuple):
     scheduler: Scheduler
-    names: dict[int, Hashable]  # By axis id.
+    origins: dict[int, Hashable]  # By axis id.
 
-    def name_at(self, place: int) -> Hashable:
-        return self.names[self.scheduler.rngs[place].arg.id]
+    def axes(self) -> dict[Hashable, UOp]:
+        """The kernel's `rngs` by origin."""
+        return {self.origins[rng.arg.id]: rng for rng in self.scheduler.ast.rngs}
 
     def step_for(self, opt: Opt) -> _Step:
         if opt.op in _WITHOUT_AN_AXIS:
             return _Step(opt, None, None, object())
-        axis = self.name_at(self.scheduler.real_axis(opt.op, opt.axis))
-        other = self.name_at(opt.arg or 0) if opt.op is OptOps.SWAP else None
-        return _Step(opt, axis, other, object())
+        origins = list(self.axes())
+        axis = origins[self.scheduler.real_axis(opt.op, opt.axis)]
+        return _Step(opt, axis, origins[opt.arg or 0] if opt.op is OptOps.SWAP else None, object())
 
     def after(self, step: _Step) -> _State:
-        """The same state if the step has lost its axis or become illegal."""
+        """Skips a step that has lost its axis or become illegal."""
         scheduler, opt = self.scheduler.copy(), step.opt
-        first_new = next_id(scheduler.ast)
+        first_new = unused_id(scheduler.ast.order)
         try:
             if step.axis is not None:
-                names = [self.names[rng.arg.id] for rng in scheduler.rngs]
-                axis = _counted_by(scheduler, opt.op).index(names.index(step.axis))
-                opt = Opt(opt.op, axis, opt.arg if step.other is None else names.index(step.other))
-        except ValueError:
+                axes = self.axes()
+                arg = axes[step.swapped_with].arg.id if opt.op is OptOps.SWAP else opt.arg
+                opt = opt_by_id(scheduler, opt.op, axes[step.axis].arg.id, arg)
+        except (KeyError, ValueError):
             return self
         try:
             scheduler.apply_opt(opt)
         except OptError:
             return self
-        new = range(first_new, next_id(scheduler.ast))
-        return _State(scheduler, self.names | {n: (step.name, n - first_new) for n in new})
-
-
-def _counted_by(scheduler: Scheduler, op: OptOps) -> list[int]:
-    if op is OptOps.UNROLL:
-        return scheduler.unrollable_dims
-    if op in (OptOps.GROUP, OptOps.GROUPTOP):
-        return scheduler.axes_of(AxisType.REDUCE)
-    return list(range(scheduler.shape_len))
-
-
-def blank(kernel: Kernel, target: Target) -> Scheduler:
-    """A kernel before any opt."""
-    scheduler = Scheduler(kernel.unscheduled, target)
-    scheduler.convert_loop_to_global()
-    return scheduler
-
-
-def transplant(opts: Iterable[Opt], kernel: Kernel, target: Target) -> Scheduler:
-    """As many of another schedule's opts as are legal here."""
-    scheduler = blank(kernel, target)
-    for opt in opts:
-        with contextlib.suppress(OptError):
-            scheduler.apply_opt(opt)
-    return scheduler
+        new = range(first_new, unused_id(scheduler.ast.order))
+        return _State(scheduler, self.origins | {n: (step.token, n - first_new) for n in new})
 
 
 class Mutator:
-    def __init__(self, kernel: Kernel, target: Target, rng: random.Random) -> None:
-        scheduler = blank(kernel, target)
+    def __init__(self, kernel: Kernel, target: Target, generator: random.Random) -> None:
+        scheduler = replay(kernel, target)
         self._start = _State(scheduler, {rng.arg.id: rng.arg.id for rng in scheduler.ast.order})
-        self._random = rng
+        self._random, self._proposals = generator, heuristics_for(target).proposals
         self._histories: dict[tuple[Opt, ...], tuple[list[_Step], list[_State]]] = {}
 
     def sample(self) -> Scheduler:
@@ -112,13 +100,14 @@ class Mutator:
 
     def mutate(self, parent: Scheduler) -> Scheduler:
         steps, states = self._history(parent)
+        if not is_same_schedule(states[-1].scheduler, parent):
+            warn_of_other_changes(parent, "its mutants have only the opts")
         changed = list(steps)
-        for _ in range(self._random.choice((1, 1, 1, 2, 2, 3))):
-            change = self._random.choices(
-                (self._resize, self._insert, self._drop, self._redraw, self._trade), (5, 4, 1, 2, 1)
-            )[0]
+        weights = {self._resize: 5, self._insert: 4, self._drop: 1, self._redraw: 2, self._trade: 1}
+        for _ in range(self._random.choice(_CHANGE_COUNTS)):
+            (change,) = self._random.choices(list(weights), list(weights.values()))
             (change if changed else self._insert)(changed, states)
-        kept = 0
+        kept = 0  # The steps before the first change need not be applied again.
         while kept < min(len(steps), len(changed)) and steps[kept] is changed[kept]:
             kept += 1
         state = states[kept]
@@ -131,47 +120,46 @@ class Mutator:
         if (opts := tuple(scheduler.applied_opts)) not in self._histories:
             steps, states = [], [self._start]
             for opt in opts:
-                steps.append(states[-1].step_for(opt))
-                states.append(states[-1].after(steps[-1]))
-            self._histories = dict(list(self._histories.items())[-64:])
+                with contextlib.suppress(OptError, IndexError):  # shift_to made its axis.
+                    steps.append(states[-1].step_for(opt))
+                    states.append(states[-1].after(steps[-1]))
+            self._histories = dict(list(self._histories.items())[-_CACHED_HISTORIES:])
             self._histories[opts] = steps, states
         return self._histories[opts]
 
     def _random_step(self, state: _State, op: OptOps | None = None) -> _Step | None:
-        choices = list(proposals(state.scheduler))
+        choices = list(self._proposals(state.scheduler))
         if op is None and choices:
             kinds = list(dict.fromkeys(opt.op for opt in choices))
-            op = self._random.choices(kinds, [1 + 2 * (kind is OptOps.SWAP) for kind in kinds])[0]
+            weights = [_SWAP_WEIGHT if kind is OptOps.SWAP else 1 for kind in kinds]
+            (op,) = self._random.choices(kinds, weights)
         choices = [opt for opt in choices if opt.op is op]
         return state.step_for(self._random.choice(choices)) if choices else None
 
     def _resize(self, steps: list[_Step], states: Sequence[_State]) -> None:
-        if places := [n for n, step in enumerate(steps) if step.opt.op not in _WITHOUT_AN_AMOUNT]:
-            at = self._random.choice(places)
-            state, step = states[min(at, len(states) - 1)], steps[at]
-            sizes = [size_of(r) for r in state.scheduler.rngs if state.names[r.arg.id] == step.axis]
-            amount = self._nearby(step.opt.arg or max(sizes, default=2), max(sizes, default=0))
-            steps[at] = step._replace(opt=step.opt._replace(arg=amount))
+        if sized := [n for n, step in enumerate(steps) if step.opt.op not in _WITHOUT_AN_AMOUNT]:
+            at = self._random.choice(sized)
+            step = steps[at]
+            rng = states[min(at, len(states) - 1)].axes().get(step.axis)
+            size = 0 if rng is None else size_of(rng)
+            steps[at] = step.with_amount(self._amount_near(step.opt.arg or size or 2, size))
 
-    def _nearby(self, amount: int, size: int) -> int:
-        close = [n for n in range(max(amount // 2, 2), min(2 * amount, 256) + 1) if size % n == 0]
-        choices = [amount * 2, amount // 2, self._random.choice(close or [2])]
-        choices += (
-            [amount - 1, amount + 1, amount + 2] if amount < 16 else [amount * 4, amount // 4]
-        )
-        return max(self._random.choice(choices), 2)
+    def _amount_near(self, amount: int, size: int) -> int:
+        near = range(max(amount // 2, 2), min(2 * amount, _MAX_DIVISOR) + 1)
+        divisor = self._random.choice([n for n in near if size % n == 0] or [2])
+        fine, coarse = [amount - 1, amount + 1, amount + 2], [amount * 4, amount // 4]
+        others = fine if amount < _SMALL_AMOUNT else coarse
+        return self._random.choice([amount * 2, amount // 2, divisor, *others])
 
     def _trade(self, steps: list[_Step], states: Sequence[_State]) -> None:
-        """Gives a register tile another shape of the same area, which no single change would."""
-        places = [n for n, s in enumerate(steps) if s.opt.op is OptOps.UPCAST and s.opt.arg]
-        if len(places) > 1:
-            for at, factor in zip(self._random.sample(places, 2), (2, 0.5), strict=True):
-                opt = steps[at].opt
-                amount = max(int((opt.arg or 2) * factor), 2)
-                steps[at] = steps[at]._replace(opt=opt._replace(arg=amount))
+        """Doubles one side of a register tile and halves another, which no single change would."""
+        upcasts = [n for n, s in enumerate(steps) if s.opt.op is OptOps.UPCAST and s.opt.arg]
+        if len(upcasts) > 1:
+            for at, factor in zip(self._random.sample(upcasts, 2), (2, 0.5), strict=True):
+                steps[at] = steps[at].with_amount(int((steps[at].opt.arg or 2) * factor))
 
     def _insert(self, steps: list[_Step], states: Sequence[_State]) -> None:
-        # A stage copies in the order of the loops at that moment, so most changes belong before it.
+        # A STAGE's layout follows the loops as they are then, so most changes belong before it.
         staged = next((n for n, s in enumerate(steps) if s.opt.op is OptOps.STAGE), len(steps))
         at = self._random.choice((staged, staged, len(steps), self._random.randint(0, len(steps))))
         if step := self._random_step(states[min(at, len(states) - 1)]):
@@ -181,6 +169,7 @@ class Mutator:
         del steps[self._random.randrange(len(steps))]
 
     def _redraw(self, steps: list[_Step], states: Sequence[_State]) -> None:
+        """Replaces a step by another of its kind, whose new axes later steps will use."""
         at = self._random.randrange(len(steps))
         if step := self._random_step(states[min(at, len(states) - 1)], steps[at].opt.op):
-            steps[at] = step._replace(name=steps[at].name)
+            steps[at] = step._replace(token=steps[at].token)

@@ -12,15 +12,14 @@ import importlib
 import importlib.util
 import os
 import threading
-from types import TracebackType
 from typing import Any
 
 from uopc.errors import DeviceError
 from uopc.runtime.cuda import nvrtc
 
 _INSTALL = (
-    "pip install 'uopc[cuda]' (pip builds pycuda, which takes the CUDA toolkit and a C++ compiler; "
-    "conda-forge has it ready-made)"
+    "run pip install '.[cuda]' in a clone of uopc (pip builds pycuda, which takes the CUDA toolkit "
+    "and a C++ compiler; conda-forge has it ready-made)"
 )
 _FORKED = (
     "CUDA cannot be used in a process that was forked after CUDA had started: "
@@ -40,8 +39,7 @@ class Gpu:
             device = cuda.Device(0)
             self.name: str = device.name()
             self.total_bytes: int = device.total_memory()
-            self.capability: tuple[int, int] = device.compute_capability()
-            self.arch = _arch_for(self.name, *self.capability)
+            self.arch = _arch_for(self.name, *device.compute_capability())
             self._context = device.retain_primary_context()
         except cuda.Error as error:
             raise DeviceError(_cannot_start(str(error))) from None
@@ -65,9 +63,7 @@ class Gpu:
             raise self._explained(error) from None
         return self._cuda
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         try:
             self._context.pop()
         except self._cuda.Error as later:
@@ -76,7 +72,7 @@ class Gpu:
             raise self._explained(error) from None
 
     def _pop_leftovers(self) -> None:
-        """Ctrl-C can come between a push and its block."""
+        """Pops contexts left pushed because Ctrl-C came between a push and its `with` block."""
         # Unlike ==, the hash tells this object from another library's for the same context.
         while not self.is_forked and hash(self._cuda.Context.get_current()) == hash(self._context):
             self._context.pop()
@@ -162,12 +158,9 @@ def _arch_for(name: str, major: int, minor: int) -> str:
             continue
         if needed <= driver[0]:
             return arch
-        failures.append(
-            DeviceError(
-                f"{too_old}, and the {name} would get its code from {compiler}. Update it to "
-                f"{nvrtc.OLDEST_DRIVERS[needed]} or newer, or pip install {nvrtc.WHEELS[driver[0]]}"
-            )
-        )
+        cause = f"{too_old}, and the {name} would get its code from {compiler}"
+        update = f"Update it to {nvrtc.OLDEST_DRIVERS[needed]} or newer"
+        failures.append(DeviceError(f"{cause}. {update}, or pip install {nvrtc.WHEELS[driver[0]]}"))
     raise failures[0]
 
 

@@ -1,7 +1,5 @@
 """Loads cubins, and queues lists of kernel launches on the GPU's stream."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,42 +9,32 @@ import numpy as np
 
 from uopc.runtime.cuda import memory
 from uopc.runtime.cuda.driver import gpu
-from uopc.runtime.steps import Argument, StopIfSet
+from uopc.runtime.interrupts import interrupts_deferred
+from uopc.runtime.steps import Argument, EntryPoint, StopIfSet
 
 _DEFAULT_SHARED_BYTES = 48 << 10  # A kernel has to ask for more than this.
-_FLAGS = 4096
+_FLAGS = 4096  # The most checks whose flags are in flight to the host at once.
 _RESOLUTION = 0.5e-6  # Of events, in seconds.
-
-
-class Entry(NamedTuple):
-    """The function in a cubin, and how it is launched."""
-
-    symbol: str
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    shared_bytes: int
 
 
 class Function:
     """A kernel that stays on the GPU for as long as this object lives. It takes 64-bit words."""
 
-    def __init__(self, cubin: bytes, entry: Entry) -> None:
+    def __init__(self, cubin: bytes, entry: EntryPoint) -> None:
         self.grid, self.block = (*entry.grid, 1, 1, 1)[:3], (*entry.block, 1, 1, 1)[:3]
-        self.shared_bytes = entry.shared_bytes
+        self.shared_bytes, self.scratch_bytes = entry.shared_bytes, entry.scratch_bytes
         (card := gpu()).discard()
         with card as cuda:
             function = card.own(cuda.module_from_buffer(cubin).get_function(entry.symbol))
             weakref.finalize(self, card.retire, id(function)).atexit = False
-            # The limit counts static shared memory too.
-            if entry.shared_bytes and (
-                entry.shared_bytes + function.shared_size_bytes > _DEFAULT_SHARED_BYTES
-            ):
+            dynamic = entry.shared_bytes  # The limit counts static shared memory too.
+            if dynamic and dynamic + function.shared_size_bytes > _DEFAULT_SHARED_BYTES:
                 most = cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
-                function.set_attribute(most, entry.shared_bytes)
+                function.set_attribute(most, dynamic)
         self._function = function
 
     def prepared(self, words: int) -> Callable[..., None]:
-        """Queues the kernel when it is called, in the context, with that many arguments."""
+        """A function of that many arguments that queues the kernel. Call it in the context."""
         self._function.prepare("q" * words)
         return functools.partial(
             self._function.prepared_async_call, self.grid, self.block, gpu().stream,
@@ -54,16 +42,13 @@ class Function:
         )  # fmt: skip
 
 
-class Launch(NamedTuple):
-    """With `scratch_bytes`, the address of that much global memory follows the arguments."""
-
+class CudaLaunch(NamedTuple):
     function: Function
-    scratch_bytes: int
-    arguments: tuple[Argument, ...]
+    arguments: tuple[Argument, ...]  # The address of scratch memory follows, if it needs any.
 
 
 class _Signals:
-    """Pinned bytes that flags are copied to, and events. One replay runs at a time."""
+    """Pinned bytes that flags are copied to, and events. One list runs at a time."""
 
     def __init__(self) -> None:
         with (card := gpu()) as cuda:
@@ -75,27 +60,34 @@ class _Signals:
 _signals = functools.cache(_Signals)
 
 
-class Replay:
-    """Steps that are prepared once and queued often.
+class CudaLaunchList:
+    """A `LaunchList` of prepared calls. `run` returns once they are queued and checks have passed.
 
-    A `StopIfSet` holds back only the steps from `guarded` on. Those before it are queued without
-    waiting for the flag, so the GPU has work while the host looks at it.
+    A `StopIfSet` holds back only the steps from `first_write` on, which write state. Earlier ones
+    are queued without waiting for the flag, so the GPU has work while the host reads it.
     """
 
-    def __init__(self, steps: Sequence[Launch | StopIfSet], guarded: int = 0) -> None:
-        self._steps, self._guarded = list(steps), guarded  # They keep the kernels loaded.
-        self._scratch_bytes = max([0, *(s.scratch_bytes for s in steps if isinstance(s, Launch))])
+    def __init__(self, steps: Sequence[CudaLaunch | StopIfSet], first_write: int = 0) -> None:
+        # Holding the functions keeps them loaded.
+        self._functions = [step.function for step in steps if isinstance(step, CudaLaunch)]
+        self._scratch_bytes = max([0, *(function.scratch_bytes for function in self._functions)])
+        self._first_write, self._writes_state = first_write, first_write < len(steps)
         self._calls = [self._call_of(step) for step in steps]
 
     @staticmethod
-    def _call_of(step: Launch | StopIfSet) -> tuple[Any, tuple[Argument, ...]]:
+    def _call_of(step: CudaLaunch | StopIfSet) -> tuple[Any, tuple[Argument, ...]]:
         if isinstance(step, StopIfSet):
             return None, (step.flag,)
-        arguments = step.arguments + (Argument(-1, 0),) * (step.scratch_bytes > 0)
+        arguments = step.arguments + (Argument(-1),) * (step.function.scratch_bytes > 0)
         return step.function.prepared(len(arguments)), arguments
 
     def run(self, table: Sequence[int], start: int = 0, stop: int | None = None) -> int:
-        """Queues `steps[start:stop]`. Returns the index of a `StopIfSet` that fired, or -1."""
+        if stop is None and self._writes_state:
+            with interrupts_deferred():  # Or Ctrl-C could leave half of a model updated.
+                return self._queue(table, start, stop)
+        return self._queue(table, start, stop)
+
+    def _queue(self, table: Sequence[int], start: int, stop: int | None) -> int:
         table, _scratch = self._with_scratch(table)
         card, signals = gpu(), _signals()
         tested: list[int] = []
@@ -107,35 +99,37 @@ class Replay:
                     cuda.memcpy_dtoh_async(flag, words[0], card.stream)
                     signals.copied.record(card.stream)
                     tested.append(index)
-                must_know = len(tested) == _FLAGS or (call is not None and index >= self._guarded)
-                if tested and must_know and (fired := _first_set(tested)) >= 0:
+                must_wait = len(tested) == _FLAGS or (call and index >= self._first_write)
+                if tested and must_wait and (fired := _first_set(tested)) >= 0:
                     return fired
                 if call is not None:
                     call(*words)
             return _first_set(tested) if tested else -1
 
     def _with_scratch(self, table: Sequence[int]) -> tuple[Sequence[int], object]:
-        """Also gives the scratch memory, which has to live until its kernels are queued."""
+        """The table plus a scratch address, and that memory, to hold until all is queued."""
         if not self._scratch_bytes:
             return table, None
         return [*table, (scratch := memory.DeviceMemory(self._scratch_bytes)).address], scratch
 
-    def seconds(self, table: Sequence[int], step: int, repeats: int = 1) -> float:
-        """Runs one launch back to back, and waits. Gives the time between events for each."""
+    def time(self, table: Sequence[int], start: int, stop: int) -> float:
         table, _scratch = self._with_scratch(table)
-        card, signals, (call, arguments) = gpu(), _signals(), self._calls[step]
-        words = [table[slot] + offset for slot, offset in arguments]
+        card, signals = gpu(), _signals()
+        bound = [
+            (call, [table[slot] + offset for slot, offset in arguments])
+            for call, arguments in self._calls[start:stop]
+        ]
         with card:
             signals.began.record(card.stream)
-            for _ in range(repeats):
+            for call, words in bound:
                 call(*words)
             signals.ended.record(card.stream)
             signals.ended.synchronize()
-            return max(float(signals.ended.time_since(signals.began)) / 1e3, _RESOLUTION) / repeats
+            return max(float(signals.ended.time_since(signals.began)) / 1e3, _RESOLUTION)
 
 
 def _first_set(tested: list[int]) -> int:
-    """Waits for the flags of these steps, which it then forgets."""
+    """Waits for these checks' flags, and empties the list. Returns the first that is set, or -1."""
     signals = _signals()
     signals.copied.synchronize()
     flags = signals.flags[: len(tested)].tolist()

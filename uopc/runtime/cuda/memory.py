@@ -4,19 +4,17 @@ All work goes through one stream, so a block can be reused as soon as its owner 
 queued on it runs first. As on the host, each step on the pool is atomic under the GIL.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from uopc.runtime.cpu.memory import size_class
 from uopc.runtime.cuda.driver import Gpu, gpu
-from uopc.runtime.memory import size_class
 
 ALIGNMENT = 256  # What cuMemAlloc guarantees, and what kernels rely on.
-_IDLE_SHARE = 4  # Asking the driver for more first frees the pool, if it holds a quarter of all.
+_IDLE_SHARE = 4  # Freed blocks are released before allocating more, once they fill 1/4 of the GPU.
 
 
 class _Block(NamedTuple):
@@ -62,12 +60,8 @@ def bytes_in_use() -> int:
     return _used_bytes
 
 
-def idle_bytes() -> int:
-    return sum(size * len(blocks) for size, blocks in _idle.copy().items())
-
-
 def release_idle() -> None:
-    """Gives the blocks that wait for reuse back to the driver."""
+    """Gives the freed blocks back to the driver."""
     card = gpu()
     for blocks in _idle.copy().values():
         with contextlib.suppress(IndexError):  # Testing for emptiness first would be a race.
@@ -78,7 +72,8 @@ def release_idle() -> None:
 
 def _new_block(size: int) -> _Block:
     card = gpu()
-    if idle_bytes() > card.total_bytes // _IDLE_SHARE:
+    idle_bytes = sum(each * len(blocks) for each, blocks in _idle.copy().items())
+    if idle_bytes > card.total_bytes // _IDLE_SHARE:
         release_idle()
     if size < 1 << 63:
         with contextlib.suppress(MemoryError):
@@ -125,7 +120,7 @@ def copy(destination: int, source: int, nbytes: int) -> None:
 
 
 def copy_of_foreign(address: int, nbytes: int) -> DeviceMemory:
-    """Another library's bytes. It may have written them on any stream, and may free them next."""
+    """Copies from another library, which may have written on any stream and may free next."""
     memory = DeviceMemory(nbytes)
     with (card := gpu()) as cuda:
         cuda.Context.synchronize()

@@ -1,21 +1,18 @@
 """From CUDA C to a cubin, through NVIDIA's NVRTC library. It needs no GPU and no driver."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from uopc.errors import CompileError, DeviceError
 
-# A value must have the same bits in every kernel that recomputes it, so nothing fuses unasked.
+# A value must have the same bits in every kernel that recomputes it, so no implicit FMAs.
 OPTIONS = ("--std=c++17", "--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false")
 OLDEST_DRIVERS = {13: 580, 12: 525}  # By major version of CUDA, the preferred one first.
 WHEELS = {13: "nvidia-cuda-nvrtc", 12: "nvidia-cuda-nvrtc-cu12"}
@@ -36,33 +33,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Resources(NamedTuple):
-    """What ptxas reports of a kernel. All but the static shared memory are per thread."""
-
-    registers: int
-    spill_bytes: int
-    stack_bytes: int
-    shared_bytes: int
-
-
 def compile_cubin(source: str, arch: str) -> bytes:
     return compiler_for(arch).compile(source, arch)[0]
-
-
-def resources(source: str, arch: str) -> Resources:
-    compiler = compiler_for(arch)
-    # From 12.9 on NVRTC has a cache of its own, and an answer from it comes with no report.
-    uncached = ["--no-cache"] * (compiler.version >= (12, 9))
-    _, log = compiler.compile(source, arch, ["--ptxas-options=-v", *uncached])
-
-    def most(pattern: str) -> int:
-        return max(map(int, re.findall(pattern, log)), default=0)
-
-    if not (registers := most(r"Used (\d+) registers")):
-        raise CompileError(f"ptxas reported no kernel: {log}")
-    return Resources(
-        registers, most(r"(\d+) bytes spill"), most(r"(\d+) bytes stack"), most(r"(\d+) bytes smem")
-    )
 
 
 class Compiler:
@@ -143,7 +115,8 @@ def compiler_for(arch: str) -> Compiler:
     if not found:
         raise DeviceError(
             "CUDA needs NVIDIA's compiler NVRTC, version 12 or 13, and none was found: "
-            "pip install 'uopc[cuda]', or only nvidia-cuda-nvrtc to compile without a GPU"
+            "run pip install '.[cuda]' in a clone of uopc, or install only nvidia-cuda-nvrtc to "
+            "compile without a GPU"
         )
     known = "; ".join(f"{each} knows {', '.join(each.archs)}" for each in found)
     wheels = " or ".join(WHEELS.values())

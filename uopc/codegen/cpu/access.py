@@ -1,0 +1,243 @@
+"""Evaluates expressions as vectors, and picks the loads, stores and prefetches for each stride."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from uopc.codegen.cpu.vectors import CHUNK_BYTES, VectorEmitter
+from uopc.codegen.decompose import READS_OUTPUT
+from uopc.codegen.expressions import indices_fit_int32
+from uopc.codegen.lower import BlockLowering, Write
+from uopc.codegen.scope import Location, Position, Scope
+from uopc.codegen.ssa import Region, SsaOp, SsaValue
+from uopc.dtype import INDEX, DType, dtypes
+from uopc.ir import symbolic as sym
+from uopc.ir.kernel import Kernel, length_of, own_guards, own_ranges, size_of, stride
+from uopc.ir.ops import Ops
+from uopc.ir.uop import UOp
+from uopc.params.cpu import CPU
+from uopc.target import CACHE_LINE_BYTES
+
+ALL_LANES = -1  # The index of the vector axis in a Position.
+
+
+class CpuAccess(BlockLowering):
+    emit: VectorEmitter
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel, VectorEmitter(dtypes.int64))
+        self._guards = [(g, frozenset(own_ranges(b))) for b in kernel.blocks for g in own_guards(b)]
+        self._vector_index_type = dtypes.int32 if indices_fit_int32(kernel) else dtypes.int64
+
+    def counter(self, rng: UOp, scope: Scope, at: Position) -> SsaValue:
+        if at.get(rng) == ALL_LANES:
+            return self.emit.constants(range(size_of(rng)), self._vector_index_type)
+        return super().counter(rng, scope, at)
+
+    def elementwise(self, node: UOp, src: list[SsaValue], dtype: DType) -> SsaValue:
+        if max([value.lanes for value in src]) > 1:
+            dtype = self._vector_index_type if node.dtype is INDEX else dtype
+            for i, source in enumerate(node.src):
+                if source.dtype is INDEX and node.op is not Ops.CAST:
+                    src[i] = self.emit.cast(src[i], self._vector_index_type)
+        return super().elementwise(node, src, dtype)
+
+    def mask(self, guards: Iterable[UOp], scope: Scope, at: Position) -> SsaValue:
+        """Where all `guards` may hold. A term that is not in scope takes its most lenient bound."""
+        emit, mask = self.emit, self.emit.true
+        for guard in guards:
+            if scope.proves(guard):
+                continue
+            weights, offset = sym.terms(guard)
+            if (fact := scope.facts.get(guard)) and fact.tail_offset is not None:
+                weights = {t: weight for t, weight in weights.items() if self.unrolled_in(t)}
+                offset = fact.tail_offset
+            terms = []
+            for term, weight in weights.items():
+                if all(rng in at or rng in scope.counters for rng in term.counters):
+                    terms.append((self.value(term, scope, at), weight))
+                else:
+                    offset += min(weight * term.low, weight * term.high)
+            value = emit.weighted_sum(terms, offset)
+            mask = emit.alu(Ops.AND, mask, emit.alu(Ops.CMPLT, value, emit.const(0, value.dtype)))
+        return mask
+
+    def guards_on(self, node: UOp) -> list[UOp]:
+        """The guards that rule out some positions of the unrolled axes that `node` reads."""
+        unrolled = self.unrolled_in(node)
+        return [
+            guard
+            for guard, owned in self._guards
+            if not guard.counters.isdisjoint(unrolled)
+            and not (guard.counters & owned).isdisjoint(node.counters)
+        ]
+
+    def load(self, node: UOp, scope: Scope, at: Position) -> SsaValue:
+        source, pinned = self.locate(node, scope), node.arg == READS_OUTPUT
+        self.prefetch(node, scope, at)
+        if source.is_in_bounds:  # Reading a masked-off lane then does no harm.
+            return self.read(source, scope, at, pinned=pinned)
+        guards, gate = self.guards_on(node), node.gate
+        # If a fact spares the load a mask, it must not be hoisted out of the fact's segment.
+        borders = [] if gate is None else [part.source for part in sym.conjuncts(gate) if part.src]
+        regions = [scope.facts[guard].region for guard in guards + borders if guard in scope.facts]
+        within = max(regions, key=lambda region: region.depth, default=None)
+        mask: SsaValue | None = None
+        if gate is not None or not all(map(scope.proves, guards)):
+            passes = self.emit.true if gate is None else self.value(gate, scope, at)
+            mask = self.emit.alu(Ops.AND, self.mask(guards, scope, at), passes)
+        return self.read(source, scope, at, mask, within, pinned)
+
+    def prefetch(self, access: UOp, scope: Scope, at: Position) -> None:
+        """Prefetches ahead of a LOAD or a STORE, if its loop asks for it and streams through it."""
+        emit, buffer, index, loop = self.emit, access.buffer, access.index, scope.loop
+        if loop is None or not (distance := loop.arg.prefetch) or buffer.op is not Ops.PARAM:
+            return
+        itemsize, lane = buffer.dtype.itemsize, vector_axis(at)
+        minor = self.kernel.bytes_moved // CPU.minor_traffic_ratio
+        smallest = max(min(CPU.few_distances * distance, CPU.cached_bytes), minor)
+        if not (loop_stride := stride(index, loop)) or length_of(buffer) * itemsize < smallest:
+            return
+        pointer = self.locate(access, scope).pointer
+        start = self.value(index, scope, at if lane is None else at | {lane: 0})
+        span = size_of(lane) if lane is not None and stride(index, lane) == 1 else 1
+        if lane is not None and stride(index, lane) == loop_stride * size_of(loop):
+            # The loop transposes one contiguous block, so prefetch the next in memory order.
+            if any(at[rng] for rng in at if rng is not lane and rng in index.counters):
+                return
+            span = loop_stride * size_of(lane)
+            start = emit.weighted_sum([(start, 1), (scope.counters[loop], span - loop_stride)])
+        for first in range(0, span, CACHE_LINE_BYTES // itemsize):
+            ahead = emit.const(first + distance // itemsize)
+            address = emit.address(emit.address(pointer, start), ahead)
+            emit.pure(SsaOp.PREFETCH, buffer.dtype, 1, (address,), access.op is Ops.STORE)
+
+    def read(
+        self, source: Location, scope: Scope, at: Position, mask: SsaValue | None = None,
+        within: Region | None = None, pinned: bool = False,
+    ) -> SsaValue:  # fmt: skip
+        """Loads from `source`. Without a `mask`, it may read any position of the unrolled axes.
+
+        A `pinned` load is not moved or shared. Others may be hoisted, but not out of `within`.
+        """
+        emit, index, dtype = self.emit, source.offset, source.pointer.dtype
+
+        def fetch(offset: SsaValue, lanes: int, *masks: SsaValue) -> SsaValue:
+            src = (emit.address(source.pointer, offset), *map(emit.opaque, masks))
+            if pinned:
+                return emit.append(scope.region, SsaOp.LOAD, dtype, lanes, src)
+            return emit.pure(SsaOp.LOAD, dtype, lanes, src, None, within)
+
+        def offset_at(changed: Position) -> SsaValue:
+            return self.value(index, scope, at | changed)
+
+        is_unmasked, mask, lane = mask is None, mask or emit.true, vector_axis(at)
+        if mask.constant is False:
+            return emit.const(0, dtype)
+        if lane is not None and (lane in index.counters or mask.lanes > 1):
+            lanes, lane_stride = size_of(lane), stride(index, lane)
+            if lane_stride in (1, -1):
+                masks = [] if mask.constant else [emit.broadcast(mask, lanes)]
+                if lane_stride == 1:
+                    return fetch(offset_at({lane: 0}), lanes, *masks)
+                backwards = range(lanes - 1, -1, -1)
+                masks = [emit.shuffle(each, backwards) for each in masks]
+                return emit.shuffle(fetch(offset_at({lane: lanes - 1}), lanes, *masks), backwards)
+            if lane_stride and mask.op is Ops.CONST:
+                if is_unmasked and (chunking := _contiguous_chunks(index, at, lanes, dtype)):
+                    width, strides = chunking  # Load a chunk per lane, and transpose them.
+                    element = sum(at[rng] * weight for rng, weight in strides.items())
+                    origin, first = dict.fromkeys(strides, 0), element - element % width
+                    starts = [offset_at(origin | {lane: i}) for i in range(lanes)]
+                    chunks = [fetch(emit.add_constant(start, first), width) for start in starts]
+                    return emit.from_chunks(chunks)[element - first]
+                if mask.constant and 0 < lane_stride <= CPU.max_shuffled_stride:
+                    return self._read_strided(fetch, offset_at({lane: 0}), lanes, lane_stride)
+                return emit.build([
+                    fetch(offset_at({lane: i}), 1) if wanted else emit.const(0, dtype)
+                    for i, wanted in enumerate(emit.broadcast(mask, lanes).per_lane())
+                ])  # fmt: skip
+        offset = offset_at({})  # A scalar load or a gather. Masked-off lanes read element 0.
+        if mask.lanes > 1:
+            offset = emit.cast(offset, self._vector_index_type)
+        offset = emit.alu(Ops.WHERE, mask, offset, emit.const(0, offset.dtype))
+        return emit.alu(Ops.WHERE, mask, fetch(offset, offset.lanes), emit.const(0, dtype))
+
+    def _read_strided(
+        self, fetch: Callable[[SsaValue, int], SsaValue], start: SsaValue, lanes: int, stride: int
+    ) -> SsaValue:
+        """Two overlapping loads that span the lanes exactly, and a shuffle."""
+        span, half = (lanes - 1) * stride + 1, max(-(-lanes * stride // 2), 2)
+        low, high = fetch(start, half), fetch(self.emit.add_constant(start, span - half), half)
+        picks = [i if i < half else i + 2 * half - span for i in range(0, span, stride)]
+        return self.emit.shuffle(low, picks, high)
+
+    def _store(
+        self, to: Location, scope: Scope, at: Position, value: SsaValue, mask: SsaValue
+    ) -> None:
+        """One store instruction, of contiguous elements that start at the position `at`."""
+        if mask.constant is not False:
+            emit = self.emit
+            address = emit.address(to.pointer, self.value(to.offset, scope, at))
+            masks = () if mask.constant else (emit.opaque(emit.broadcast(mask, value.lanes)),)
+            emit.store(scope.region, address, value, *masks)
+
+    def write(self, to: Location, scope: Scope, write: Write) -> None:
+        emit, (at, value, mask) = self.emit, write
+        if (lane := vector_axis(at)) is None:
+            self._store(to, scope, at, value, mask)
+            return
+        lanes, is_contiguous = size_of(lane), stride(to.offset, lane) == 1
+        value, mask = emit.broadcast(value, lanes), emit.broadcast(mask, lanes)
+        live = sum(mask.per_lane()) if mask.op is Ops.CONST else 0
+        if is_contiguous and 0 < live < lanes and all(mask.per_lane()[:live]):
+            done = 0  # Plain stores of a known tail: masked ones are slow on some processors.
+            while done < live:
+                count = 1 << ((live - done).bit_length() - 1)
+                part = emit.shuffle(value, range(done, done + count))
+                self._store(to, scope, at | {lane: done}, part, emit.true)
+                done += count
+        elif is_contiguous:
+            self._store(to, scope, at | {lane: 0}, value, mask)
+        else:
+            for i in range(lanes):
+                part = emit.extract(value, i)
+                self._store(to, scope, at | {lane: i}, part, emit.extract(mask, i))
+
+    def write_all(self, to: Location, scope: Scope, writes: Sequence[Write]) -> None:
+        """If lanes would scatter but another unrolled axis is contiguous, transposes first."""
+        emit, index, width = self.emit, to.offset, CHUNK_BYTES // to.pointer.dtype.itemsize
+        lane, contiguous = vector_axis(writes[0].at) if writes else None, None
+        if lane is not None and stride(index, lane) not in (None, 1) and size_of(lane) % width == 0:
+            contiguous = next((rng for rng in writes[0].at if stride(index, rng) == 1), None)
+        if lane is None or contiguous is None or not all(write.mask.constant for write in writes):
+            for write in writes:
+                self.write(to, scope, write)
+            return
+        groups: dict[tuple[int, ...], tuple[Position, list[SsaValue]]] = {}
+        for at, value, _ in writes:
+            group = tuple((at | {contiguous: at[contiguous] // width}).values())
+            _, rows = groups.setdefault(group, (at, []))
+            rows.append(emit.broadcast(value, size_of(lane)))
+        for first, rows in groups.values():
+            for i, chunk in enumerate(emit.to_chunks(rows, width)):
+                self._store(to, scope, first | {lane: i}, chunk, emit.true)
+
+
+def vector_axis(at: Position) -> UOp | None:
+    return next((rng for rng, index in at.items() if index == ALL_LANES), None)
+
+
+def _contiguous_chunks(
+    index: UOp, at: Position, lanes: int, dtype: DType
+) -> tuple[int, dict[UOp, int]] | None:
+    """The widest chunk that other unrolled axes fill in each lane, and those axes' strides."""
+    by_stride = {stride(index, rng): rng for rng in at if at[rng] != ALL_LANES}
+    widest = CHUNK_BYTES // dtype.itemsize
+    for width in widest, *(narrower for narrower in (8, 4) if narrower < widest):
+        strides, length = {}, 1
+        while length % width and (rng := by_stride.get(length)) is not None:
+            strides[rng], length = length, length * size_of(rng)
+        if length % width == 0 and lanes % width == 0 and lanes.bit_count() == 1:
+            return width, strides
+    return None

@@ -1,0 +1,67 @@
+"""Instructions that only the CPU's vectors need: shuffles, and transposes made of them."""
+
+from collections.abc import Sequence
+
+from uopc.codegen.ssa import Emitter, SsaOp, SsaValue
+from uopc.ir.ops import Ops
+
+CHUNK_BYTES = 16  # Every instruction set has cheap shuffles within each 128 bits of a register.
+
+
+class VectorEmitter(Emitter):
+    def opaque(self, mask: SsaValue) -> SsaValue:
+        """The same mask, in a form about which LLVM can prove nothing.
+
+        For x86, LLVM 22 turns a masked load into a whole one, which can fault, if it finds late
+        that one register's worth of the mask is false.
+        """
+        if mask.op is Ops.CONST or mask.lanes == 1:
+            return mask
+        return self.alu(Ops.XOR, mask, self.alu(Ops.CMPLT, self.task(), self.const(0)))
+
+    def shuffle(self, x: SsaValue, lanes: Sequence[int], y: SsaValue | None = None) -> SsaValue:
+        """Picks `lanes` from `x`, or from `x` and `y` concatenated."""
+        y = y or x
+        if len(lanes) == 1:
+            return self.extract(x if lanes[0] < x.lanes else y, lanes[0] % x.lanes)
+        return self.pure(SsaOp.SHUFFLE, x.dtype, len(lanes), (x, y), tuple(lanes))
+
+    def reduce_lanes(self, op: Ops, x: SsaValue) -> SsaValue:
+        """Reduces a vector to a scalar by halving it."""
+        odd = []
+        while x.lanes > 1:
+            half = x.lanes // 2
+            odd += [self.extract(x, x.lanes - 1)] if x.lanes % 2 else []
+            x = self.alu(op, self.shuffle(x, range(half)), self.shuffle(x, range(half, 2 * half)))
+        for rest in odd:
+            x = self.alu(op, x, rest)
+        return x
+
+    def from_chunks(self, chunks: Sequence[SsaValue]) -> list[SsaValue]:
+        """Transposes a short vector per lane into vectors of their first, second, ... elements."""
+        width, rows = chunks[0].lanes, []
+        for first in range(width):
+            parts = list(chunks[first::width])
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
+            rows += parts
+        return self._transpose_chunks(rows)
+
+    def to_chunks(self, rows: Sequence[SsaValue], width: int) -> list[SsaValue]:
+        """The inverse of `from_chunks`, for up to `width` rows."""
+        count, rows = len(rows), self._transpose_chunks([*rows, *[rows[-1]] * (width - len(rows))])
+        starts = range(0, rows[0].lanes, width)
+        return [self.shuffle(row, range(i, i + count)) for i in starts for row in rows]
+
+    def _transpose_chunks(self, rows: list[SsaValue]) -> list[SsaValue]:
+        """Transposes each square of `len(rows)` lanes, by interleaving pairs of rows."""
+        width, lanes = len(rows), rows[0].lanes
+        interleavings = [
+            [i // width * width + half + i % width // 2 + i % 2 * lanes for i in range(lanes)]
+            for half in (0, width // 2)
+        ]
+        for _ in range(width.bit_length() - 1):
+            pairs = zip(rows[: width // 2], rows[width // 2 :], strict=True)
+            rows = [self.shuffle(a, order, b) for a, b in pairs for order in interleavings]
+        return rows

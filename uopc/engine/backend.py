@@ -1,0 +1,178 @@
+"""All that compiling, running and timing kernels needs of a device.
+
+To add a device, write a class like the two here and list it in `BACKENDS`. The memory of tensors
+is the exception: it is in runtime/devices.py, because making a tensor must not load LLVM.
+
+The search worker imports this module but never renders, so `render` imports the code generators.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from uopc import settings
+from uopc.ir.kernel import Kernel
+from uopc.runtime.cpu import llvm
+from uopc.runtime.cpu.launch import CpuLaunch, CpuLaunchList
+from uopc.runtime.cpu.roofline import Roofline, measure_roofline
+from uopc.runtime.cuda import memory as cuda_memory
+from uopc.runtime.cuda import nvrtc
+from uopc.runtime.cuda.driver import gpu
+from uopc.runtime.cuda.launch import CudaLaunch, CudaLaunchList, Function
+from uopc.runtime.devices import MEMORY, AnyMemory
+from uopc.runtime.steps import Argument, EntryPoint, LaunchList
+from uopc.target import Target, converts_float16
+
+Array: TypeAlias = np.ndarray[Any, Any]
+# Makes a step of a launch list from a kernel's arguments. The code stays loaded while it lives.
+Launcher: TypeAlias = Callable[[tuple[Argument, ...]], Any]
+
+
+class RenderedKernel(NamedTuple):
+    name: str
+    source: str  # LLVM IR or CUDA C.
+    entry: EntryPoint
+
+
+class Backend(Protocol):
+    """The device of one `Target`. Rendering and compiling work without the device itself."""
+
+    target: Target
+    alignment: int  # In bytes, that kernels need of a buffer's address.
+    target_expression: str  # Python that makes the target, for the scripts that DUMP writes.
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @staticmethod
+    def local_target() -> Target:
+        """This machine's device, under the present settings."""
+
+    @classmethod
+    def saved_target(cls, document: Mapping[str, Any]) -> Target:
+        """The target to schedule a kernel for, given the fields of its kernel file."""
+        return cls.local_target()
+
+    def render(self, kernel: Kernel) -> RenderedKernel: ...
+
+    def compiler_version(self) -> str: ...
+
+    def compile(self, source: str) -> bytes: ...
+
+    def listings(self, source: str) -> Iterator[tuple[str, str | bytes]]:
+        """The names and contents of the files in which DUMP shows the source and its code."""
+
+    def load(self, code: bytes, entry: EntryPoint) -> Launcher: ...
+
+    def launch_list(self, steps: Sequence[Any], first_write: int = 0) -> LaunchList:
+        """Takes launches and `StopIfSet`s. The step `first_write` is the first to write state."""
+
+    def allocate(self, sizes: Sequence[int]) -> Sequence[AnyMemory]:
+        """The search worker's buffers, of that many bytes each."""
+        return [MEMORY[self.target.device](size) for size in sizes]
+
+    def write(self, memory: AnyMemory, values: Array) -> None: ...
+
+    def roofline(self, nbytes: int, seconds: float) -> Roofline | None:
+        """The measured limits for data of that size, or None if they cannot be measured."""
+        return None
+
+
+class CpuBackend(Backend):
+    alignment, target_expression = 1, "Target.cpu()"
+
+    @staticmethod
+    def local_target() -> Target:
+        return Target.cpu()
+
+    def render(self, kernel: Kernel) -> RenderedKernel:
+        from uopc.codegen.cpu import lower, render, symbol_for
+
+        ssa = lower(kernel, converts_float16(self.target))
+        entry = EntryPoint(symbol_for(ssa.name), (ssa.tasks,), scratch_bytes=ssa.scratch_bytes)
+        return RenderedKernel(ssa.name, render(ssa), entry)
+
+    def compiler_version(self) -> str:
+        return llvm.compiler_version()
+
+    def compile(self, source: str) -> bytes:
+        return llvm.compile_object(source, self.target)
+
+    def listings(self, source: str) -> Iterator[tuple[str, str | bytes]]:
+        yield "source.ll", source
+        yield "assembly.s", llvm.assembly(source, self.target)
+
+    def load(self, code: bytes, entry: EntryPoint) -> Launcher:
+        library, (tasks,) = llvm.Library(code, [entry.symbol]), entry.grid
+        symbol, scratch = entry.symbol, entry.scratch_bytes
+        return lambda arguments: CpuLaunch(library.address(symbol), tasks, scratch, arguments)
+
+    def launch_list(self, steps: Sequence[Any], first_write: int = 0) -> LaunchList:
+        return CpuLaunchList(steps, self.target.threads, first_write)
+
+    def write(self, memory: AnyMemory, values: Array) -> None:
+        np.asarray(memory).view(values.dtype)[:] = values
+
+    def roofline(self, nbytes: int, seconds: float) -> Roofline | None:
+        return measure_roofline(self.target, nbytes, seconds)
+
+
+class CudaBackend(Backend):
+    alignment = cuda_memory.ALIGNMENT
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.target_expression = f"Target.cuda({target.arch!r}, {target.tf32})"
+
+    @staticmethod
+    def local_target() -> Target:
+        return Target.cuda(gpu().arch, settings.current().tf32)
+
+    @classmethod
+    def saved_target(cls, document: Mapping[str, Any]) -> Target:
+        return Target.cuda(document["arch"])
+
+    def render(self, kernel: Kernel) -> RenderedKernel:
+        from uopc.codegen.cuda import render_cuda
+
+        cuda = render_cuda(kernel, self.target)
+        shape = cuda.grid, cuda.block, cuda.shared_bytes, cuda.scratch_bytes
+        return RenderedKernel(cuda.name, cuda.source, EntryPoint(cuda.symbol, *shape))
+
+    def compiler_version(self) -> str:
+        return str(nvrtc.compiler_for(self.target.arch))
+
+    def compile(self, source: str) -> bytes:
+        return nvrtc.compile_cubin(source, self.target.arch)
+
+    def listings(self, source: str) -> Iterator[tuple[str, str | bytes]]:
+        yield "source.cu", source
+        yield "assembly.ptx", nvrtc.compiler_for(self.target.arch).ptx(source, self.target.arch)
+        yield "kernel.cubin", self.compile(source)
+
+    def load(self, code: bytes, entry: EntryPoint) -> Launcher:
+        return functools.partial(CudaLaunch, Function(code, entry))
+
+    def launch_list(self, steps: Sequence[Any], first_write: int = 0) -> LaunchList:
+        return CudaLaunchList(steps, first_write)
+
+    def allocate(self, sizes: Sequence[int]) -> Sequence[AnyMemory]:
+        memories = super().allocate(sizes)
+        cuda_memory.release_idle()  # The user's process shares the GPU.
+        return memories
+
+    def write(self, memory: AnyMemory, values: Array) -> None:
+        cuda_memory.write(memory.address, values)
+
+
+BACKENDS: dict[str, type[Backend]] = {"CPU": CpuBackend, "CUDA": CudaBackend}
+
+
+def backend_for(target: Target) -> Backend:
+    return BACKENDS[target.device](target)
+
+
+def target_of(device: str) -> Target:
+    return BACKENDS[settings.device_name(device)].local_target()

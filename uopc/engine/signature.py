@@ -1,0 +1,159 @@
+"""The signature of a graph: its structure, without buffers or scalars. Plans are cached by it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from uopc.engine.rounding import stale_results, tensors_to_pin
+from uopc.engine.storage import Storage, nbytes_of
+from uopc.ir.ops import Check, Ops, Slot, Var
+from uopc.ir.uop import UOp, toposort
+
+HostFunction = Callable[[Any, Any], None]  # Reads one array of bytes, and fills another.
+
+
+class HostCall(NamedTuple):
+    """A step on the host that fills the tracer `received` from the value `sent`."""
+
+    sent: UOp
+    received: UOp
+    function: HostFunction
+
+
+class HostCallSlot(NamedTuple):
+    """A HostCall as a plan sees it: it reads an output, and fills an input."""
+
+    function: HostFunction
+    sent_slot: int
+    sent_bytes: int
+    received: UOp  # A PARAM.
+
+
+def _unknown_inputs(node: UOp) -> tuple[UOp, ...]:
+    if node.memo is not None and node.memo.known is not None:
+        return (node.memo.known,)
+    return node.inputs
+
+
+def reachable(outputs: Sequence[UOp]) -> list[UOp]:
+    """The nodes needed to compute `outputs`, in order. A known value needs only its BUFFER."""
+    while stale := stale_results(nodes := toposort(outputs, _unknown_inputs)):
+        for node in stale:
+            node.memo.known = node.memo.roundings = None
+    return nodes
+
+
+class GraphSignature:
+    """Graphs with equal `key`s share a plan, and their nodes correspond by *node id*.
+
+    `overwritten[i]` is the BUFFER whose memory output i goes to, or None for new memory. The first
+    outputs are what the `host_calls` send. `nodes` saves a second call of `reachable`.
+    """
+
+    def __init__(
+        self, outputs: Sequence[UOp], overwritten: Sequence[UOp | None],
+        nodes: Sequence[UOp] | None = None, host_calls: Sequence[HostCall] = (),
+    ) -> None:  # fmt: skip
+        received = [call.received for call in host_calls]
+        self._nodes = reachable([*outputs, *received]) if nodes is None else nodes
+        self.outputs = outputs
+        self.buffers: list[UOp] = []
+        self.scalars: list[UOp] = []
+        self.checks: list[UOp] = []
+        ids: dict[UOp, int] = {}
+        entries: list[Any] = []
+        for node in self._nodes:
+            if node.memo is not None and node.memo.known is not None:
+                ids[node] = ids[node.memo.known]
+                continue
+            op, arg, shape = node.op, node.arg, node.shape
+            if op is Ops.BUFFER:
+                self.buffers.append(node)
+                arg = None
+            elif op is Ops.VAR:
+                self.scalars.append(node)
+                arg = (arg.low, arg.high)
+            elif op is Ops.CHECK:
+                self.checks.append(node)
+                arg = None
+            elif op is Ops.CONST:
+                arg = repr(arg)
+            if node.inputs is not node.src:
+                shape = tuple([size if isinstance(size, int) else -1 for size in shape])
+            ids[node] = len(entries)
+            entries.append((op, node.dtype, arg, shape, *[ids[s] for s in node.inputs]))
+        self.node_ids = ids  # A known value has the id of its BUFFER.
+        self.first_output_slot = len(self.buffers) + len(self.scalars)
+        slots = {node: slot for slot, node in enumerate(self.buffers)}
+        # Per output: None for new memory, else the input that it replaces, or -1 if none reads it.
+        self.replaces = tuple([None if old is None else slots.get(old, -1) for old in overwritten])
+        self.host_calls = tuple([
+            HostCallSlot(f, n, nbytes_of(x), UOp(Ops.PARAM, y.dtype, (), Slot(slots[y]), y.shape))
+            for n, (x, y, f) in enumerate(host_calls, self.first_output_slot)
+        ])  # fmt: skip
+        self.key = tuple(entries), tuple([ids[n] for n in outputs]), self.replaces, self.host_calls
+
+    def nodes_by_id(self) -> list[UOp]:
+        nodes: dict[int, UOp] = {}
+        for node, node_id in self.node_ids.items():
+            nodes.setdefault(node_id, node)
+        return list(nodes.values())
+
+    def abstract(self) -> tuple[list[UOp], dict[UOp, int]]:
+        """The outputs over PARAMs and unbound VARs, which are numbered by their slot in the table.
+
+        Also gives the node id of each UOp of that graph.
+        """
+        leaves = {node: slot for slot, node in enumerate(self.buffers + self.scalars)}
+        checks = {node: number for number, node in enumerate(self.checks)}
+        done: dict[UOp, UOp] = {}
+        for node in self._nodes:
+            if node.memo is not None and node.memo.known is not None:
+                done[node] = done[node.memo.known]
+                continue
+            op, arg = node.op, node.arg
+            if op is Ops.BUFFER:
+                op, arg = Ops.PARAM, Slot(leaves[node])
+            elif op is Ops.VAR:
+                arg = Var(str(leaves[node]), arg.low, arg.high)
+            elif op is Ops.CHECK:
+                arg = Check("", checks[node])
+            shape = tuple([size if isinstance(size, int) else done[size] for size in node.shape])
+            done[node] = UOp(op, node.dtype, tuple([done[s] for s in node.src]), arg, shape)
+            done[node].origin = node.origin
+        node_ids = {done[node]: node_id for node, node_id in self.node_ids.items()}
+        return [done[node] for node in self.outputs], node_ids
+
+
+def signature_of(targets: list[Storage], nodes: list[UOp], device: str) -> GraphSignature:
+    """The signature for realizing `targets`. Appends to them the other tensors to be stored."""
+    targets += _worth_keeping(nodes, targets, device)
+    targets += tensors_to_pin(nodes, targets, device)
+    return GraphSignature([s.value for s in targets], [s.buffer for s in targets], nodes)
+
+
+def _worth_keeping(nodes: Sequence[UOp], targets: list[Storage], device: str) -> list[Storage]:
+    """Live tensors in the graph that depend on a recomputed value, or on one to be overwritten."""
+    costly = {storage.buffer for storage in targets if storage.buffer is not None}
+    costly.update(node for node in nodes if node.memo is not None and node.memo.evaluated)
+    if not costly:
+        return []
+    kept = dict.fromkeys(targets)
+    for node in nodes:
+        if node.memo is not None and node.memo.known is not None:
+            costly.discard(node)
+        elif node in costly or not costly.isdisjoint(node.src):
+            costly.add(node)
+            if node.memo is not None and (holder := node.memo.holder(node, device)):
+                kept[holder] = None
+    return list(kept)[len(targets) :]
+
+
+def bits_of(scalar: UOp) -> int:
+    bits: int | None = scalar.arg.bits
+    if bits is None:
+        raise ValueError(f"the Variable {scalar.arg.name} has no value: call bind on it")
+    return bits
+
+
+def check_error(check: UOp) -> IndexError:
+    return IndexError(f"{check.arg.message}, at {check.origin or 'an unknown line'}")

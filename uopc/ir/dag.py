@@ -1,0 +1,234 @@
+"""Constructors for the array-level UOps of a graph. Callers have checked the arguments."""
+
+from collections.abc import Collection, Sequence
+
+from uopc.dtype import INDEX, DType, Number, convert, dtypes, integer_type, to_bits
+from uopc.ir.ops import MOVEMENT, Along, Check, Ops, Pad, Permute, Reduce, Slice, Var, Window
+from uopc.ir.symbolic import as_dim, as_uop, maximum
+from uopc.ir.uop import Dim, Shape, UOp, const, upper
+
+
+def scalar(value: Number, dtype: DType) -> UOp:
+    """A number as a run-time argument, so that another value compiles nothing."""
+    if (value := convert(value, dtype)) in (0, 1, -1) or abs(value) == float("inf"):
+        return const(value, dtype)
+    return UOp(Ops.VAR, dtype, arg=Var("", bits=to_bits(value, dtype)))
+
+
+def offset(value: int, most: int) -> UOp:
+    """The start of a slice, from 0 to `most`, as a run-time argument."""
+    return UOp(Ops.VAR, INDEX, arg=Var("", 0, most, value)) if value else const(0)
+
+
+def iota(size: Dim) -> UOp:
+    """0, 1, 2, ... of type INDEX, whose comparisons become loop bounds. Cast it to store it."""
+    return UOp(Ops.IOTA, INDEX, shape=(size,))
+
+
+def empty(shape: Shape, dtype: DType) -> UOp:
+    return UOp(Ops.EMPTY, dtype, shape=shape)
+
+
+def hole(shape: Shape, dtype: DType) -> UOp:
+    """A placeholder for a view's base. A view is a chain of movements applied to one."""
+    return UOp(Ops.HOLE, dtype, shape=shape)
+
+
+def peel(x: UOp, ops: Collection[Ops]) -> tuple[UOp, list[UOp]]:
+    """What lies under the outermost run of `ops`, and the steps from there out to `x`."""
+    steps = []
+    while x.op in ops:
+        steps.append(x)
+        x = x.source
+    return x, steps[::-1]
+
+
+def view_steps(view: UOp) -> list[UOp]:
+    """The movements of a view, from its hole outwards."""
+    steps = []
+    while view.op is not Ops.HOLE:
+        steps.append(view)
+        view = view.source
+    return steps[::-1]
+
+
+def move_like(step: UOp, x: UOp) -> UOp:
+    """The movement `step`, applied to `x`."""
+    if step.op is Ops.RESHAPE:
+        return reshape(x, step.shape)
+    if step.op is Ops.BITCAST:
+        return reinterpret(x, step.dtype)
+    return UOp(step.op, x.dtype, (x, *step.src[1:]), step.arg, step.shape)
+
+
+def apply_view(view: UOp, base: UOp) -> UOp:
+    return apply_steps(base, view_steps(view))
+
+
+def apply_steps(x: UOp, steps: Sequence[UOp]) -> UOp:
+    for step in steps:
+        x = move_like(step, x)
+    return x
+
+
+def reinterpret(x: UOp, dtype: DType) -> UOp:
+    """The bits of `x` as `dtype`. If the widths differ, so does the last axis, which is fixed.
+
+    In a view this is one BITCAST step. In a graph it is spelled out, since kernels cannot do that.
+    """
+    old, new, shape = x.dtype.itemsize, dtype.itemsize, x.shape
+    if old != new:
+        shape = (*shape[:-1], upper(shape[-1]) * old // new)
+    root, _ = peel(x, MOVEMENT | {Ops.BITCAST})
+    if root.op is Ops.HOLE:
+        return UOp(Ops.BITCAST, dtype, (x,), None, shape)
+    if dtype is dtypes.bool:
+        return reinterpret(x, dtypes.uint8).ne(0)
+    x = x.cast(dtypes.uint8) if x.dtype is dtypes.bool else x
+    if old == new:
+        return x.bitcast(dtype)
+    wide, narrow = max(old, new), min(old, new)
+    pieces = (*shape[:-1], upper(shape[-1]) * new // wide, wide // narrow)
+    word, bits = integer_type(wide, False), x.bitcast(integer_type(old, False))
+    shifts = (expand(iota(wide // narrow), pieces) * (8 * narrow)).cast(word)
+    if old > new:
+        bits = expand(reshape(bits, (*x.shape, 1)), pieces) >> shifts
+    else:
+        bits = reduce(reshape(bits, pieces).cast(word) << shifts, Ops.ADD, [len(shape)])
+    return reshape(bits.cast(integer_type(new, False)).bitcast(dtype), shape)
+
+
+def reshape(x: UOp, shape: Shape) -> UOp:
+    if x.op is Ops.RESHAPE:
+        x = x.source
+    return x if x.shape == shape else UOp(Ops.RESHAPE, x.dtype, (x,), None, shape)
+
+
+def permute(x: UOp, order: Sequence[int]) -> UOp:
+    if x.op is Ops.PERMUTE:
+        x, order = x.source, [x.arg.order[axis] for axis in order]
+    if list(order) == sorted(order):
+        return x
+    shape = tuple([x.shape[axis] for axis in order])
+    return UOp(Ops.PERMUTE, x.dtype, (x,), Permute(tuple(order)), shape)
+
+
+def expand(x: UOp, shape: Shape) -> UOp:
+    """Broadcasts axes of size 1, and adds leading axes as needed."""
+    if x.shape == shape:
+        return x
+    x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+    if x.op is Ops.EXPAND:
+        x = x.source
+    return x if x.shape == shape else UOp(Ops.EXPAND, x.dtype, (x,), None, shape)
+
+
+def slice_(x: UOp, starts: Sequence[Dim], shape: Shape, steps: Sequence[int] = ()) -> UOp:
+    """Element i of each axis is `start + i * step`. A step may be negative."""
+    steps = tuple(steps) or (1,) * len(shape)
+    if shape == x.shape and all(step == 1 for step in steps):
+        return x
+    src = (x, *[as_uop(as_dim(start)) for start in starts])
+    return UOp(Ops.SLICE, x.dtype, src, Slice(steps), shape)
+
+
+def pad(x: UOp, before: Sequence[int], shape: Shape, fill: UOp | None = None) -> UOp:
+    """`x` at the offsets `before` within `shape`, and the 0-d `fill` (0 by default) around it.
+
+    Whatever of `x` then lies outside `shape` is left out.
+    """
+    if shape == x.shape and not any(before):
+        return x
+    src = (x, x.const_like(0) if fill is None else fill)
+    return UOp(Ops.PAD, x.dtype, src, Pad(tuple(before)), shape)
+
+
+def window(x: UOp, axis: int, taps: int, step: int = 1, dilation: int = 1) -> UOp:
+    """Sliding windows: `axis` counts them, and a new last axis has each one's `taps`."""
+    count = maximum((x.shape[axis] - (taps - 1) * dilation - 1) // step + 1, 0)
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :], taps)
+    return UOp(Ops.WINDOW, x.dtype, (x,), Window(axis, step, dilation), shape)
+
+
+def unwindow(x: UOp, layout: Window, size: Dim) -> UOp:
+    """Each tap of `x` back at its position on an axis of `size`, and 0 elsewhere.
+
+    Summed over the last axis, this is the transpose of `window`.
+    """
+    shape = (*x.shape[: layout.axis], size, *x.shape[layout.axis + 1 :])
+    return UOp(Ops.UNWINDOW, x.dtype, (x,), layout, shape)
+
+
+def identity(op: Ops, dtype: DType) -> UOp:
+    """The identity element of a reduction by ADD, MUL, MAX or MIN."""
+    return const({Ops.ADD: 0, Ops.MUL: 1, Ops.MAX: dtype.min, Ops.MIN: dtype.max}[op], dtype)
+
+
+def reduce(x: UOp, op: Ops, axes: Sequence[int]) -> UOp:
+    """Accumulates in the type of `x`. The axes stay, with size 1."""
+    axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
+    shape = tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    if any(upper(x.shape[axis]) == 0 for axis in axes):
+        return expand(identity(op, x.dtype), shape)
+    return UOp(Ops.REDUCE, x.dtype, (x,), Reduce(op, axes), shape) if axes else x
+
+
+def scan(x: UOp, op: Ops, axis: int) -> UOp:
+    """An inclusive running ADD, MUL, MAX or MIN."""
+    is_trivial = upper(x.shape[axis]) <= 1
+    return x if is_trivial else UOp(Ops.SCAN, x.dtype, (x,), Along(axis, op), x.shape)
+
+
+def gather(x: UOp, index: UOp, axis: int) -> UOp:
+    """`x` with `index` in place of its own index on `axis`.
+
+    The other axes of `index` are those of `x`. Kernels clamp it; `check` reports a bad one.
+    """
+    return UOp(Ops.GATHER, x.dtype, (x, index), Along(axis), index.shape)
+
+
+def scatter(base: UOp, values: UOp, index: UOp, axis: int, op: Ops | None = None) -> UOp:
+    """The transpose of `gather`: writes or combines `values`, in order along `axis`."""
+    return UOp(Ops.SCATTER, base.dtype, (base, values, index), Along(axis, op), base.shape)
+
+
+def update(base: UOp, values: UOp, view: UOp) -> UOp:
+    """`base` with `values` in `view`, which names no element twice."""
+    steps = view_steps(view)
+    if bitcasts := [number for number, step in enumerate(steps) if step.op is Ops.BITCAST]:
+        bitcast, *later = steps[bitcasts[-1] :]
+        return _update_through_a_bitcast(base, values, bitcast, later)
+    if any(step.op not in (Ops.RESHAPE, Ops.PERMUTE) for step in steps):
+        return UOp(Ops.UPDATE, base.dtype, (base, values, view), None, base.shape)
+    for step in reversed(steps):  # The view covers its base, so move the values back instead.
+        if step.op is Ops.RESHAPE:
+            values = reshape(values, step.source.shape)
+        else:
+            values = permute(values, [step.arg.order.index(i) for i in range(len(step.shape))])
+    return values
+
+
+def _update_through_a_bitcast(base: UOp, values: UOp, bitcast: UOp, later: list[UOp]) -> UOp:
+    view = bitcast.source
+    if bitcast.shape == view.shape:  # Element for element, so only the values need it.
+        return update(base, reinterpret(values, view.dtype), apply_steps(view, later))
+    part = apply_steps(hole(bitcast.shape, bitcast.dtype), later)
+    whole = update(apply_view(bitcast, base), values, part)
+    return update(base, reinterpret(whole, view.dtype), view)
+
+
+def check(x: UOp, failed: UOp, message: str) -> UOp:
+    """`x`, but computing it raises IndexError(message) if the 0-d bool `failed` is true."""
+    return UOp(Ops.CHECK, x.dtype, (x, failed), Check(message), x.shape)
+
+
+def contiguous(x: UOp) -> UOp:
+    """A boundary between kernels."""
+    if x.op in (Ops.BUFFER, Ops.CONTIGUOUS):
+        return x
+    return UOp(Ops.CONTIGUOUS, x.dtype, (x,), None, x.shape)
+
+
+def distinct(x: UOp, tag: str) -> UOp:
+    """The value of `x`. Work on it is done again rather than shared with equal work on `x`."""
+    return UOp(Ops.COPY, x.dtype, (x,), tag, x.shape)

@@ -1,0 +1,77 @@
+"""Checks a checkpoint's weights against its config, and reads each when it is first needed."""
+
+import re
+from collections.abc import Collection
+
+from uopc.dtype import DType
+from uopc.llm.architecture import Architecture, Module
+from uopc.llm.checkpoint import Checkpoint
+from uopc.llm.quantize import quantize
+from uopc.tensor import Tensor
+
+# Older files hold these constants, which are not weights.
+_BUFFERS = re.compile(r".*(\.rotary_emb\.inv_freq|\.attn\.bias|\.attn\.masked_bias)")
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+class Weights:
+    def __init__(
+        self, source: Checkpoint, architecture: Architecture, dtype: DType | None,
+        quantization: str | None,
+    ) -> None:  # fmt: skip
+        self.architecture, self.is_quantized = architecture, quantization is not None
+        self._dtype, self._quantization = dtype, quantization
+        prefix = architecture.prefix  # A model that was saved without its head lacks this.
+        self.stored = {
+            name if name.startswith((prefix, "lm_head.")) else prefix + name: tensor
+            for name, tensor in source.tensors().items()
+            if not _BUFFERS.fullmatch(name)
+        }
+        self.head = architecture.head
+        if architecture.is_tied and self._tie(f"{architecture.embedding.name}.weight"):
+            self.head = architecture.embedding
+        self._modules = {n: m for m in (*architecture.modules(), self.head) for n in m.tensors()}
+        self._check(source.name)
+        self.tensors: dict[str, Tensor] = {}  # Those that have been read so far.
+        self._parts: dict[str, list[str]] = {}
+
+    def _tie(self, embedding: str) -> bool:
+        """Whether the head can share the embedding: not if the file has both, and they differ."""
+        if (head := self.stored.get("lm_head.weight")) is None:
+            return True
+        table = self.stored.setdefault(embedding, head)
+        if table is not head and (table.shape, table.digest()) != (head.shape, head.digest()):
+            return False
+        del self.stored["lm_head.weight"]
+        return True
+
+    def _check(self, where: str) -> None:
+        if missing := self._modules.keys() - self.stored.keys():
+            raise ValueError(f"{where} lacks the weights {_listed(missing)}")
+        if unused := self.stored.keys() - self._modules.keys():
+            raise ValueError(f"{where} has weights that its config does not use: {_listed(unused)}")
+        for name, tensor in self.stored.items():
+            if tensor.shape != (shape := self._modules[name].tensors()[name]):
+                raise ValueError(f"{name} is {tensor.shape} in {where}, and {shape} by its config")
+            if not tensor.dtype.is_float:
+                raise ValueError(f"{name} is {tensor.dtype.name}: quantised files are unsupported")
+
+    def parts_of(self, name: str) -> list[str]:
+        """The keys in `tensors` that hold a weight: its name, or if quantised, numbered parts."""
+        if name not in self._parts:
+            parts = self._read(name, self._modules[name])
+            self.tensors |= parts
+            self._parts[name] = list(parts)
+        return self._parts[name]
+
+    def _read(self, name: str, module: Module) -> dict[str, Tensor]:
+        tensor = self.stored[name].read()
+        if self._quantization is None or tensor.ndim != 2 or module == self.architecture.positions:
+            return {name: tensor.cast(self._dtype or tensor.dtype).detach().realize()}
+        # In int4, these two alone would cost as much accuracy as all the layers.
+        kind = "int8" if module in (self.architecture.embedding, self.head) else self._quantization
+        parts = quantize(tensor.T if module.is_transposed else tensor, kind)
+        return {f"{name}.{n}": part.detach().contiguous().realize() for n, part in enumerate(parts)}

@@ -1,0 +1,113 @@
+"""The loop transformations that every target has."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from uopc.dtype import INDEX
+from uopc.ir import symbolic as sym
+from uopc.ir.kernel import (
+    Kernel,
+    is_unrolled,
+    make_range,
+    own_ranges,
+    replace_ranges,
+    size_of,
+    unused_id,
+    volume,
+)
+from uopc.ir.ops import ELEMENTWISE, Axis, AxisType
+from uopc.ir.uop import UOp
+from uopc.opt.errors import WrongAxisType
+from uopc.opt.queries import ceil_div, has_guard_on, reads_block
+
+PLAIN_LOOPS = (AxisType.LOOP, AxisType.REDUCE)
+MAX_UNROLLED_COPIES = 512  # Of a loop body. It bounds code size and compile time.
+MAX_SCRATCH_BYTES = 1 << 28
+_NESTING_DEPTH = {kind: depth for depth, kind in enumerate(AxisType)}
+
+
+class SplitResult(NamedTuple):
+    kernel: Kernel
+    shrunk: UOp  # What is left of the axis that was split.
+    new: UOp
+
+
+def split(
+    kernel: Kernel, rng: UOp, amount: int, kind: AxisType, top: bool = False, lanes: bool = False,
+    fragment: str = "",
+) -> SplitResult:  # fmt: skip
+    """Splits a new axis of size `amount` off `rng`: the major index if `top`, else the minor one.
+
+    If `amount` does not divide the size, a guard skips the excess iterations.
+    """
+    size = size_of(rng)
+    remaining = ceil_div(size, amount)
+    shrunk = make_range(rng.arg._replace(size=remaining))
+    new_id, new_size = unused_id(kernel.order), ceil_div(size, remaining) if top else amount
+    new = make_range(Axis(new_id, new_size, kind, rng.arg.ordered, lanes, 0, fragment))
+    major, minor = (new, shrunk) if top else (shrunk, new)
+    value = sym.weighted_sum([(major, size_of(minor)), (minor, 1)])
+    kept = [part for part in (major, minor) if size_of(part) > 1]
+    ast = replace_ranges(kernel.ast, {rng: value}, {rng: kept}, sym.sub(value, size))
+
+    order = [shrunk if other is rng else other for other in kernel.order]
+    if kind is rng.arg.type:
+        position = order.index(shrunk) + (not top)
+    elif is_unrolled(new):
+        position = len(order)
+    else:  # After the last loop of the same nest whose type nests no deeper than the new one's.
+        nest = [shrunk if other is rng else other for other in own_ranges(kernel.owners[rng])]
+        depths = {order.index(r): _NESTING_DEPTH[r.arg.type] for r in nest if not is_unrolled(r)}
+        after = [at + 1 for at, depth in depths.items() if depth <= _NESTING_DEPTH[kind]]
+        position = max(after, default=0 if kind is AxisType.THREAD else min(depths))
+    order.insert(position, new)
+    return SplitResult(Kernel(ast, tuple([r for r in order if size_of(r) > 1])), shrunk, new)
+
+
+def replace_axis(kernel: Kernel, rng: UOp, axis: Axis) -> Kernel:
+    """Gives a range other attributes. If its size grows, a guard skips the added iterations."""
+    new = make_range(axis)
+    ast = replace_ranges(kernel.ast, {rng: new}, {rng: [new]}, sym.sub(new, size_of(rng)))
+    return Kernel(ast, tuple([new if other is rng else other for other in kernel.order]))
+
+
+def merge(kernel: Kernel, outer: UOp, inner: UOp) -> Kernel:
+    """Collapses two loops into one, from whose counter a division and a modulo recover theirs."""
+    if kernel.owners[inner] is not kernel.owners[outer] or outer.arg.type is not inner.arg.type:
+        raise WrongAxisType("the two axes must have one type and belong to one loop nest")
+    if is_unrolled(outer) or outer.arg.ordered or inner.arg.ordered:
+        raise WrongAxisType("unrolled axes and those that run in order cannot be merged")
+    if any(has_guard_on(block, (outer, inner)) for block in kernel.blocks):
+        raise WrongAxisType("an axis with a tail or a variable bound cannot be merged")
+    both = make_range(outer.arg._replace(size=volume([outer, inner])))
+    values = {outer: sym.floordiv(both, size_of(inner)), inner: sym.mod(both, size_of(inner))}
+    ast = replace_ranges(kernel.ast, values, {outer: (), inner: [both]})
+    return Kernel(ast, tuple([both if r is inner else r for r in kernel.order if r is not outer]))
+
+
+def swap(kernel: Kernel, first: UOp, second: UOp) -> Kernel:
+    """Loop interchange. Only the order changes: the loop tree follows from it."""
+    kinds = {first.arg.type, second.arg.type}
+    if first is second or is_unrolled(first) or not (len(kinds) == 1 or kinds == set(PLAIN_LOOPS)):
+        raise WrongAxisType("SWAP takes two loops of one type, or an L and an R")
+    swapped = {first: second, second: first}
+    order = tuple([swapped.get(rng, rng) for rng in kernel.order])
+    if [r for r in order if r.arg.ordered] != [r for r in kernel.order if r.arg.ordered]:
+        raise WrongAxisType("axes that run in order must keep their order")
+    return Kernel(kernel.ast, order)
+
+
+def value_to_stage(kernel: Kernel, access: UOp) -> UOp:
+    """A load with the elementwise ops, such as a cast, that can be done once while it is copied."""
+    if reads_block(access):
+        raise WrongAxisType("an access that depends on a reduction cannot be staged")
+    reader_counts = Counter(source for node in kernel.nodes for source in set(node.src))
+    readers = {source: node for node in kernel.nodes for source in node.src}
+    value = access
+    while reader_counts[value] == 1:
+        reader = readers[value]
+        is_arithmetic = reader.op in ELEMENTWISE and reader.dtype is not INDEX
+        if not is_arithmetic or reader.ranges != value.ranges or reads_block(reader):
+            break
+        value = reader
+    return value

@@ -1,0 +1,68 @@
+"""The fitted constants by which a graph is cut into kernels.
+
+Changing one changes which kernels exist, so stored tuning results for the old ones go unused.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from uopc.ir.ops import ELEMENTARY, Ops
+
+_OP_COSTS = {
+    Ops.BITCAST: 0.0, Ops.CAST: 0.25, Ops.PAD: 2.0, Ops.DIV: 4.0, Ops.SQRT: 4.0, Ops.GATHER: 4.0,
+    Ops.UNWINDOW: 8.0, Ops.IDIV: 12.0, Ops.MOD: 12.0, **dict.fromkeys(ELEMENTARY, 16.0),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class FusionParams:
+    # Recomputing against storing. The unit is one simple elementwise operation.
+    op_costs: Mapping[Ops, float] = field(default_factory=_OP_COSTS.copy)  # Others cost 1.
+    byte_cost: float = 1.5  # To move a byte to or from memory.
+    kernel_cost: float = 4000.0  # To launch one more kernel.
+    load_cost: float = 4  # A value made from indices with less work is never worth storing.
+    hoisted_broadcast: int = 8  # An operand stretched this much is computed outside the hot loop.
+    max_read_ratio: int = 4  # A larger input than this many outputs is read only in part.
+
+    # Compile time grows faster than a kernel's size, so a kernel stops growing at these.
+    max_work: int = 700
+    max_gathers: int = 16
+    max_reductions: int = 8
+    max_matmuls: int = 3  # Enough for attention's gradient.
+    max_points: int = 16  # Different indices at which one kernel computes one value.
+    max_epilogue: int = 32  # Operations beside a matmul are emitted for every row of its tile.
+    max_matmul_outputs: int = 2  # Tiles would cut more output streams into short stretches.
+
+    # Computing a value a row at a time, inside the loops of its reader.
+    max_stage_bytes: int = 1 << 18  # The row should stay in cache.
+    min_parallel_rows: int = 4  # With fewer rows, threads would idle,
+    max_serial_elements: int = 1 << 15  # unless there is too little work for threads anyway.
+    small_operand_bytes: int = 1 << 16  # A matmul can reread such an operand for each row tile,
+    thin_matmul: int = 128  # or one with so few columns or terms, as in attention.
+
+    # A reduction with few results is split in two kernels, so that threads can share its terms.
+    min_split_terms: int = 2048
+    min_split_elements: int = 1 << 16  # Less does not pay for a second kernel.
+    min_part_terms: int = 512
+    max_parts: int = 64
+    max_partial_results: int = 1 << 15
+    max_split_rows: int = 8  # With more rows than this, threads share the rows.
+    max_split_results: int = 1 << 12  # Likewise for column sums and matmuls.
+    min_terms_per_result: int = 8  # A matmul's own schedule can block a shorter sum.
+    max_tiled_split_results: int = 0  # If set, a matmul with fewer is split, to get more tiles.
+
+    # On a GPU a long scan is split likewise.
+    min_split_scan: int = 1 << 15
+    scan_part: int = 1 << 12
+    enough_scans: int = 128  # This many independent scans keep a card busy as they are.
+
+    # If set, a matmul with this many columns dequantises its weights while it packs them.
+    min_packed_columns: int | None = 64
+    reads_16_bit_floats: bool = False  # Tensor cores do, so widening is never stored.
+
+
+CPU_FUSION = FusionParams()
+GPU_FUSION = FusionParams(
+    max_parts=512, max_partial_results=1 << 20, max_tiled_split_results=1 << 17,
+    min_packed_columns=None, reads_16_bit_floats=True,
+)  # fmt: skip

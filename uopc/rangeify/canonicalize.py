@@ -1,0 +1,184 @@
+"""Brings a kernel to a normal form: no divided index, guards for masks, the fewest loops."""
+
+import itertools
+from collections.abc import Collection, Sequence
+
+from uopc.dtype import INDEX
+from uopc.ir import symbolic as sym
+from uopc.ir.dag import identity
+from uopc.ir.kernel import (
+    Kernel,
+    blocks_of,
+    guards_in,
+    length_of,
+    load,
+    make_loops,
+    make_range,
+    own_guards,
+    own_ranges,
+    replace_ranges,
+    size_of,
+    unused_id,
+    with_loops,
+    written_index,
+)
+from uopc.ir.ops import AxisType, Ops, Slot
+from uopc.ir.rewrite import Pattern, Rules, any_, rewrite, substitute
+from uopc.ir.uop import UOp, toposort
+
+_MASKS = Rules("guards")  # Turns masks into guards, so that loops skip what a mask hides.
+
+
+def canonicalize(ast: UOp) -> tuple[Kernel, list[UOp]]:
+    """The kernel, numbered so that equal ones are identical, and the arguments of `ast`."""
+    while (split := _split_a_divided_range(ast)) is not None:
+        ast = split
+    ast = _bound_stages_by_their_readers(rewrite(ast, _MASKS))
+    for number in range(len(blocks_of(ast))):
+        ast = _order_loops(ast, blocks_of(ast)[number])
+    while (merged := _merge_two_ranges(ast)) is not None:
+        ast = merged
+    return _renumber(ast)
+
+
+def memory_order(ranges: Sequence[UOp], values: Sequence[UOp]) -> list[UOp]:
+    """`ranges` from the longest stride to the shortest, in the largest buffer that has them all."""
+    loads = [n for n in toposort(values) if n.op is Ops.LOAD and n.index.counters >= set(ranges)]
+    largest = max(loads, key=lambda node: length_of(node.buffer), default=None)
+    return list(ranges) if largest is None else _by_stride(ranges, largest.index)
+
+
+def _by_stride(ranges: Sequence[UOp], index: UOp) -> list[UOp]:
+    weights = sym.weights_of(index).items()
+    strides = {rng: [abs(w) for term, w in weights if rng in term.counters] for rng in ranges}
+    return sorted(ranges, key=lambda rng: -max(strides[rng], default=0))
+
+
+def _order_loops(ast: UOp, block: UOp) -> UOp:
+    ranges = own_ranges(block)
+    if len(ranges) < 2 or block.op is Ops.STAGE:
+        return ast
+    if block.op is Ops.FOLD:
+        ordered = memory_order(ranges, [block.value])
+    else:
+        ordered = _by_stride(ranges, written_index(block))
+        # Whatever a nested block reads comes first, so that it is not computed twice.
+        nested = [other.ranges for other in blocks_of(ast)[:-1]]
+        ordered.sort(key=lambda rng: (not rng.arg.ordered, -sum(rng in read for read in nested)))
+        in_order = iter(rng for rng in ranges if rng.arg.ordered)
+        ordered = [next(in_order) if rng.arg.ordered else rng for rng in ordered]
+    if tuple(ordered) == ranges:
+        return ast
+    return substitute([ast], {block: with_loops(block, ordered, own_guards(block))})[0]
+
+
+def _split_a_divided_range(ast: UOp) -> UOp | None:
+    """`i // n` and `i % n` become the counters of two loops, if `n` divides the range of `i`."""
+    nodes = toposort([ast])
+    for node in nodes:
+        if node.op not in (Ops.IDIV, Ops.MOD) or node.dtype is not INDEX:
+            continue
+        if node.rhs.op is not Ops.CONST or (divisor := node.rhs.arg) < 2:
+            continue
+        for rng, weight in sym.weights_of(node.lhs).items():
+            if rng.op is not Ops.RANGE or divisor % weight:
+                continue
+            is_scan = rng.arg.ordered and rng.arg.type is AxisType.REDUCE
+            inner_size = divisor // abs(weight)
+            if is_scan or not 1 < inner_size < size_of(rng) or size_of(rng) % inner_size:
+                continue
+            outer = make_range(rng.arg._replace(size=size_of(rng) // inner_size))
+            inner = make_range(rng.arg._replace(id=unused_id(nodes), size=inner_size))
+            value = sym.add(sym.mul(outer, inner_size), inner)
+            return replace_ranges(ast, {rng: value}, {rng: (outer, inner)})
+    return None
+
+
+@_MASKS.rule(Pattern(Ops.FOLD, any_(), Pattern(Ops.WHERE, name="value"), name="fold"))
+def bound_a_masked_reduction(fold: UOp, value: UOp) -> UOp:
+    """A mask that only hides elements from the reduction becomes a bound on its loops."""
+    ranges, guards = own_ranges(fold), list(own_guards(fold))
+    while value.op is Ops.WHERE and value.if_false is identity(fold.arg.op, value.dtype):
+        conditions = sym.conjuncts(value.condition)
+        if not (bounds := [c for c in conditions if _is_bound(c, ranges)]):
+            break
+        guards += [bound.lhs for bound in bounds]
+        inner = _without_gates(value.if_true, bounds)
+        rest = sym.conjoin(*[condition for condition in conditions if condition not in bounds])
+        value = sym.SIMPLIFY.step(rest.where(inner, value.if_false))
+    return fold.with_inputs((make_loops(ranges, guards), value))
+
+
+def _is_bound(condition: UOp, ranges: Collection[UOp]) -> bool:
+    if condition.op is not Ops.CMPLT or condition.rhs is not sym.ZERO:
+        return False
+    terms = sym.weights_of(condition.lhs)
+    is_linear = all(term.op in (Ops.RANGE, Ops.VAR) and not term.src for term in terms)
+    return is_linear and any(term in ranges for term in terms)
+
+
+def _without_gates(value: UOp, bounds: Collection[UOp]) -> UOp:
+    """Drops the bounds from loads' gates, where the loops' new guards make them redundant."""
+    ungated = {}
+    for node in toposort([value]):
+        if node.gate is not None and node.buffer.op is Ops.PARAM:
+            buffer, index, gate = node.src
+            read = sym.weights_of(index).keys()
+            kept = [c for c in sym.conjuncts(gate) if c not in bounds or not c.ranges <= read]
+            ungated[node] = load(buffer, index, sym.conjoin(*kept))
+    return substitute([value], ungated)[0]
+
+
+def _bound_stages_by_their_readers(ast: UOp) -> UOp:
+    """A staged row need not reach further than every reader does, as under a causal mask."""
+    for number in reversed(range(len(blocks_of(ast)))):
+        stage = blocks_of(ast)[number]
+        if stage.op is not Ops.STAGE or stage.arg.scan or len(own_ranges(stage)) != 1:
+            continue
+        (counter,) = own_ranges(stage)
+        owners = {rng: block for block in blocks_of(ast) for rng in own_ranges(block)}
+        shared: list[UOp] | None = None
+        for node in toposort([ast]):
+            if node.op is Ops.LOAD and node.buffer is stage:
+                index = node.index
+                guards = own_guards(owners[index]) if index in owners else ()
+                mapped = substitute(guards, {index: counter}, sym.SIMPLIFY)
+                shared = [guard for guard in mapped if shared is None or guard in shared]
+        reach = stage.ranges | {counter}
+        if bounds := [g for g in shared or () if counter in g.counters and g.counters <= reach]:
+            bounded = with_loops(stage, [counter], [*own_guards(stage), *bounds])
+            ast = substitute([ast], {stage: bounded})[0]
+    return ast
+
+
+def _merge_two_ranges(ast: UOp) -> UOp | None:
+    """Two loops become one if the kernel reads them only as `outer * size + inner`."""
+    nodes = toposort([ast])
+    # Each way in which the kernel reads a counter, as a weighted sum.
+    sums = [sym.weights_of(node) for node in nodes if node.op is Ops.AFFINE]
+    for node in nodes:
+        if node.op is not Ops.AFFINE:
+            read = guards_in(node) if node.op is Ops.LOOPS else node.src
+            sums += [{source: 1} for source in read if source.op is Ops.RANGE]
+    for block in blocks_of(ast):
+        ranges = own_ranges(block)
+        for outer, inner in itertools.pairwise(ranges):
+            if outer.arg.type is inner.arg.type and all(
+                weights.get(outer, 0) == weights.get(inner, 0) * size_of(inner) for weights in sums
+            ):
+                both = make_range(inner.arg._replace(size=size_of(outer) * size_of(inner)))
+                values = {outer: sym.ZERO, inner: both}
+                return replace_ranges(ast, values, {outer: (), inner: (both,)})
+    return None
+
+
+def _renumber(ast: UOp) -> tuple[Kernel, list[UOp]]:
+    nodes = toposort([ast])
+    ranges = [rng for block in reversed(blocks_of(ast)) for rng in own_ranges(block)]
+    renamed = {rng: make_range(rng.arg._replace(id=number)) for number, rng in enumerate(ranges)}
+    order = tuple(renamed.values())
+    arguments = [node for op in (Ops.PARAM, Ops.VAR) for node in nodes if node.op is op]
+    for number, node in enumerate(arguments):
+        arg = Slot(number) if node.op is Ops.PARAM else node.arg._replace(name=str(number))
+        renamed[node] = UOp(node.op, node.dtype, (), arg, node.shape)
+    return Kernel(substitute([ast], renamed, sym.SIMPLIFY)[0], order), arguments

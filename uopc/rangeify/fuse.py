@@ -1,0 +1,298 @@
+"""Decides which values are fused into their readers, and which are stored.
+
+The walk goes from the outputs backwards. So when it reaches a value, every kernel that reads the
+value has been drafted, and has recorded each `Point` (a tuple of index expressions) at which it
+does. The value is then one of:
+
+- inlined: computed at each of those points, if that repeats no work or less than storing costs;
+- staged: computed a row at a time into scratch memory, inside its one reader's outer loops;
+- stored by its first reader as an extra output, if that reader visits each element exactly once;
+- stored by a kernel of its own.
+
+A reduction is never computed twice. Each refusal to fuse is a sentence, which `explain` shows.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+from uopc.ir import dag
+from uopc.ir import symbolic as sym
+from uopc.ir.contraction import matmul_in_graph
+from uopc.ir.kernel import volume, widens_16_bit_float
+from uopc.ir.ops import ELEMENTWISE, MOVEMENT, PARTIAL_WRITES, UNPADDED_MOVEMENT, AxisType, Ops
+from uopc.ir.uop import UOp, capacity, toposort, upper
+from uopc.params.fusion import FusionParams
+from uopc.rangeify.fusion_cost import FusionCosts, is_free, work_of
+from uopc.rangeify.indexing import SCALAR, Point, source_point
+from uopc.rangeify.kernel_draft import Computed, Element, KernelDraft, OutputWrite, Staged
+
+_ALWAYS_INLINED = frozenset({Ops.CONST, Ops.VAR, Ops.IOTA, Ops.EMPTY, Ops.CHECK, Ops.COPY})
+_ALWAYS_INLINED |= UNPADDED_MOVEMENT
+
+Uses = dict[KernelDraft, dict[Point, None]]  # The kernels that read a value, and where they do.
+
+
+class Fuser:
+    def __init__(
+        self, nodes: Sequence[UOp], stored: Collection[UOp], own_kernel: Collection[UOp],
+        params: FusionParams,
+    ) -> None:  # fmt: skip
+        """`stored` must end up in memory, and `own_kernel` cannot be another's extra output."""
+        self._own_kernel, self._params = own_kernel, params
+        self.drafts: list[KernelDraft] = []
+        self.reasons: dict[UOp, str] = {}  # For each value that it chose to store, why.
+        self._costs = FusionCosts(nodes, stored, params)
+        self._uses: dict[UOp, Uses] = {}
+        for position, node in reversed(list(enumerate(nodes))):
+            uses = self._uses.pop(node, {})
+            if node.op is Ops.PARAM or not capacity(node.shape):
+                continue
+            if node in stored or (uses and not self._fuse(node, uses)):
+                self._store(node, position, uses)
+        self.drafts.reverse()
+
+    def _use(self, draft: KernelDraft, node: UOp, point: Point) -> Element | None:
+        """Records that a kernel reads `node` at `point`. None if that can never happen."""
+        if point.gate is sym.FALSE or not capacity(node.shape):
+            return None
+        point = point if node.shape else SCALAR
+        self._uses.setdefault(node, {}).setdefault(draft, {})[point] = None
+        return Element(node, point)
+
+    def _inline(self, draft: KernelDraft, node: UOp, point: Point) -> None:
+        op, inside, loops = node.op, sym.TRUE, None
+        draft.work += 1 + work_of(node, self._params)
+        draft.elementwise_ops += op in ELEMENTWISE and bool(node.shape) and not is_free(node)
+        reads: list[tuple[UOp, Point]] = []
+        if op in MOVEMENT:
+            moved, inside = source_point(node, point)
+            reads = [(node.source, moved)] + ([(node.fill, SCALAR)] if op is Ops.PAD else [])
+        elif op is Ops.REDUCE:
+            axes, nest = node.arg.axes, draft.loops_around(point)
+            sizes = [node.source.shape[axis] for axis in axes]
+            loops, counters = draft.open_loops(sizes, AxisType.REDUCE, nest)
+            reads = [(node.source, point.with_axes(axes, counters))]
+            draft.reductions.append(node)
+            if matmul_in_graph(node):
+                draft.matmuls.append(node)
+                draft.dequantising.update(self._costs.dequant_prologue(node))
+                draft.sealed_loops.update(counters)
+        elif op is Ops.GATHER:
+            axis = node.arg.axis
+            index = draft.index_from_data(Element(node.index, point), node.source.shape[axis])
+            gathered = point.with_axes([axis], [sym.SIMPLIFY.step(index)])
+            reads = [(node.source, gathered), (node.index, point)]
+        elif op in ELEMENTWISE or op is Ops.COPY:
+            reads = [(source, point) for source in node.src]
+        elif op is Ops.CHECK:
+            reads = [(node.source, point)]
+        sources = [self._use(draft, *read) for read in reads]
+        draft.items.append(Computed(node, point, sources, loops, inside))
+
+    def _fuse(self, node: UOp, uses: Uses) -> bool:
+        """Inlines or stages `node` in its readers, unless storing it is better."""
+        extra, reason = self._cost_of_inlining(node, uses)
+        if extra > 0 and len(uses) == 1:
+            if (refusal := self._stage(node, *next(iter(uses.items())))) is None:
+                return True
+            reason += refusal and f". Nor can it be computed a row at a time, as {refusal}"
+        passes = len(uses) + (self._reader_that_can_store(node, uses) is None)
+        if extra > passes * self._costs.traffic(node) + self._params.kernel_cost:
+            self.reasons[node] = reason
+            return False
+        for draft, points in uses.items():
+            for point in points:
+                self._inline(draft, node, point)
+        return True
+
+    def _cost_of_inlining(self, node: UOp, uses: Uses) -> tuple[float, str]:
+        """What computing `node` at each use costs beyond computing it once, and why."""
+        params = self._params
+        if node.op in _ALWAYS_INLINED or is_free(node):
+            return 0, ""
+        if params.reads_16_bit_floats and widens_16_bit_float(node):
+            return 0, ""
+        if any(draft.is_full for draft in uses):
+            return math.inf, "the kernel that reads it is as large as one that compiles quickly"
+        if any(len(points) > params.max_points for points in uses.values()):
+            return math.inf, f"one kernel reads it in more than {params.max_points} ways"
+        if all(node in draft.dequantising for draft in uses):
+            return 0, ""
+        size = capacity(node.shape)
+        places = [(draft, point) for draft, points in uses.items() for point in points]
+        evaluations = sum(volume(draft.loops_around(point)) for draft, point in places)
+        is_once = len(places) == 1 and evaluations <= size
+        if (reduction := self._costs.reduction.get(node)) is not None:
+            # Where something must be stored, let it be as late as it can be.
+            draft, point = places[0]
+            if not is_once and (len(places) > 1 or point.gate is sym.TRUE):
+                return math.inf, f"{_reuse(uses, evaluations / size)}, reduction and all"
+            refusal = self._why_not_fused(reduction, draft, point)
+            return math.inf if refusal else 0, refusal
+        if is_once:
+            return 0, ""
+        work, reads = self._costs.work(node), self._costs.reads(node)
+        if not reads and work < params.load_cost:
+            return 0, ""
+        extra = (evaluations - size) * work + (len(uses) - 1) * reads - 2 * size
+        return extra, f"{_reuse(uses, evaluations / size)}, and storing it costs less than that"
+
+    def _why_not_fused(self, node: UOp, draft: KernelDraft, point: Point) -> str:
+        """Why the kernel would be hard to schedule with this reduction in it, or else ""."""
+        nest, params = draft.loops_around(point), self._params
+        if point.gate is not sym.TRUE:
+            return "it has a reduction, and is read through padding or a concatenation"
+        if len(draft.reductions) >= params.max_reductions:
+            return f"the kernel that reads it has {params.max_reductions} reductions already"
+        if not all(map(self._costs.is_row_fusable, draft.matmuls)):
+            return "it has a reduction, and its reader has a large matmul or a convolution"
+        if not draft.sealed_loops.isdisjoint(nest):
+            return "it has a reduction, and is read inside the loops of a matmul or a scan"
+        shared = [rng for rng in nest if rng in draft.ranges]
+        if nest != draft.ranges and self._starves_threads(draft, shared, node.source):
+            return "inside its reader, its reduction would have too few rows to share among threads"
+        if matmul_in_graph(node) is None:
+            return ""
+        if len(draft.matmuls) >= params.max_matmuls:
+            return f"the kernel that reads it has {params.max_matmuls} matmuls already"
+        if any(map(_is_ragged, toposort(point.at))):
+            return "it has a matmul, and is read through a view that would break up its tiles"
+        if draft.outgrows_a_tile:
+            return "it has a matmul, and too many operations follow to compile them for each tile"
+        if len(draft.writes) > params.max_matmul_outputs:
+            return "it has a matmul, and its reader writes too many results to be tiled well"
+        is_leaf_loop = not any(
+            other[:-1] == nest and other[-1].arg.type is not AxisType.REDUCE
+            for other in draft.nests.values()
+        )
+        in_output_loops = all(rng.arg.type is AxisType.LOOP for rng in nest)
+        alone = not draft.reductions and len(nest) == len(draft.ranges)
+        covers = is_leaf_loop or nest == draft.ranges
+        if not in_output_loops:
+            return "it has a matmul, which could not be tiled inside its reader's reduction"
+        if not covers or not (alone or self._costs.is_row_fusable(node)):
+            return "it has a matmul, which could not be tiled beside its reader's other loops"
+        return ""
+
+    def _starves_threads(self, draft: KernelDraft, outer: Sequence[UOp], computed: UOp) -> bool:
+        """Whether the work needs threads, and the `outer` loops are too short to give them any."""
+        elements, params = max(capacity(computed.shape), volume(draft.ranges)), self._params
+        return volume(outer) < params.min_parallel_rows and elements > params.max_serial_elements
+
+    def _stage(self, node: UOp, draft: KernelDraft, points: Collection[Point]) -> str | None:
+        """Computes `node` a row at a time, inside the outer loops that all of its uses share.
+
+        Returns None on success, and otherwise why not, which is "" if that is not worth saying.
+        """
+        params = self._params
+        if draft.is_full:
+            return ""
+        if len(draft.reductions) >= params.max_reductions:
+            return "its reader has too many reductions"
+        if any(point.gate is not sym.TRUE for point in points):
+            return "some of what is read lies outside it"
+        if not all(map(self._costs.is_row_fusable, draft.matmuls)):
+            return "its reader's matmul is too large, or a convolution"
+        reduction = self._costs.reduction.get(node)
+        if reduction is not None and not self._costs.is_row_fusable(reduction):
+            return "its matmul is too large, or a convolution"
+        feeds_a_matmul = any(not draft.sealed_loops.isdisjoint(p.ranges) for p in points)
+        if feeds_a_matmul and not self._costs.follows_a_row_fusable_matmul(node):
+            return "it feeds a matmul and does not follow a small one"
+        if len(draft.matmuls) >= params.max_matmuls:
+            return "its reader has too many matmuls"
+        if sum(volume(draft.loops_around(point)) for point in points) <= capacity(node.shape):
+            return ""  # Nothing would be read twice.
+        first = next(iter(points)).at
+        for depth in range(len(draft.ranges), -1, -1):
+            nest = draft.ranges[:depth]
+            axes = tuple(
+                axis
+                for axis, index in enumerate(first)
+                if not index.counters <= set(nest) or any(p.at[axis] is not index for p in points)
+            )
+            row = math.prod(upper(node.shape[axis]) for axis in axes)
+            if axes and volume(nest) * row <= capacity(node.shape):
+                break
+        else:
+            return "its reader does not go through it by rows"
+        if any(p.at[axis].op not in (Ops.RANGE, Ops.CONST) for p in points for axis in axes):
+            return "what is read again is not a row"  # A stage would also fix the layout.
+        if self._starves_threads(draft, nest, node if reduction is None else reduction.source):
+            return "there are too few rows to share among threads"
+        if row * node.dtype.itemsize > params.max_stage_bytes:
+            return f"a row has more than {params.max_stage_bytes >> 10} KiB"
+        sizes = [node.shape[axis] for axis in axes]
+        loops, counters = draft.open_loops(sizes, AxisType.LOOP, nest)
+        point = Point(first).with_axes(axes, counters)
+        draft.items.append(Staged(node, point, axes, loops))
+        self._inline(draft, node, point)
+        return None
+
+    def _reader_that_can_store(self, node: UOp, uses: Uses) -> tuple[KernelDraft, Point] | None:
+        """The first reader, if it can store `node` for the later ones as it goes."""
+        if not uses or node in self._own_kernel:
+            return None
+        draft = min(uses, key=lambda reader: reader.position)
+        point, *others = uses[draft]
+        if others or draft.root.op in PARTIAL_WRITES or draft.is_full:
+            return None
+        reduction = self._costs.reduction.get(node)
+        if reduction is not None and self._why_not_fused(reduction, draft, point):
+            return None
+        return (draft, point) if draft.visits_once(node, point) else None
+
+    def _store(self, node: UOp, position: int, uses: Uses) -> None:
+        if (reader := self._reader_that_can_store(node, uses)) is not None:
+            draft, point = reader
+        else:
+            self.drafts.append(draft := KernelDraft(node, position, self._params))
+            if node.op in PARTIAL_WRITES:
+                self._partial_write(draft, node)
+                return
+            draft.loops, index = draft.open_loops(node.shape)
+            point = Point(tuple(index))
+        draft.writes.append(OutputWrite(node, point, Element(node, point)))
+        if node.op is not Ops.SCAN:
+            self._inline(draft, node, point)
+            return
+        axis = node.arg.axis
+        nest = tuple(rng for rng in draft.ranges if rng is not point.at[axis])
+        size = node.shape[axis]
+        loops, counters = draft.open_loops([size], AxisType.REDUCE, nest, ordered_axis=0)
+        draft.sealed_loops.update(counters)
+        along = point.with_axes([axis], counters)
+        draft.items.append(Staged(node, along, (axis,), loops, node.arg.op))
+        draft.items.append(Computed(node, along, [self._use(draft, node.source, along)]))
+
+    def _partial_write(self, draft: KernelDraft, node: UOp) -> None:
+        """A kernel that writes some elements of a buffer which already holds the base."""
+        axis = node.arg.axis if node.op is Ops.SCATTER else None
+        draft.loops, counters = draft.open_loops(node.value.shape, ordered_axis=axis)
+        destination = point = Point(tuple(counters))
+        if axis is not None:
+            self._use(draft, node.index, point)
+            index = draft.index_from_data(Element(node.index, point), node.shape[axis])
+            destination = point.with_axes([axis], [index])
+        else:
+            for step in reversed(dag.view_steps(node.view)):
+                destination, _ = source_point(step, destination)
+        self._use(draft, node.value, point)
+        draft.writes.append(OutputWrite(node, destination, Element(node.value, point)))
+
+
+def _reuse(uses: Uses, times: float) -> str:
+    """Describes the work that inlining repeats. Each element would be computed `times` times."""
+    if len(uses) > 1:
+        return f"{len(uses)} kernels would each compute it"
+    if times <= 1:
+        return "its reader would compute it in several places"
+    return f"its reader would compute each element {round(times, 1):g} times"
+
+
+def _is_ragged(index: UOp) -> bool:
+    """Whether it is a division that no split of a loop will remove."""
+    if index.op not in (Ops.IDIV, Ops.MOD):
+        return False
+    weights, offset = sym.terms(index.lhs)
+    return bool(offset) or any(term.op is Ops.VAR for term in weights)

@@ -1,0 +1,138 @@
+"""What it costs to recompute a value, against storing it. The unit is one simple operation."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from uopc.dtype import INDEX
+from uopc.ir.contraction import matmul_in_graph
+from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, Ops
+from uopc.ir.uop import UOp, capacity, upper
+from uopc.params.fusion import CPU_FUSION, FusionParams
+
+# These two keep the analysis linear in the size of the graph.
+_MAX_PRODUCERS, _MAX_TRACKED_REDUCTIONS = 48, 4
+_DEQUANT_OPS = (ELEMENTWISE - ELEMENTARY) | {Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND, Ops.SLICE}
+
+
+def _compares_indices(node: UOp) -> bool:
+    return node.op in COMPARISONS and node.lhs.dtype is INDEX
+
+
+def is_free(node: UOp) -> bool:
+    """Whether it is arithmetic on indices, which is never stored: it may turn into loop bounds."""
+    while node.op is Ops.AND and _compares_indices(node.rhs):
+        node = node.lhs
+    return node.dtype is INDEX or node.op is Ops.CONST or _compares_indices(node)
+
+
+def work_of(node: UOp, params: FusionParams = CPU_FUSION) -> float:
+    if node.op is Ops.CAST and node.dtype.is_int and node.source.dtype.is_int:
+        return 0.0  # A load widens integers as it goes.
+    return params.op_costs.get(node.op, float(node.op in ELEMENTWISE))
+
+
+class FusionCosts:
+    """Knows each value's *fused producers*: the work behind it, back to what is stored anyway."""
+
+    def __init__(self, nodes: Sequence[UOp], stored: Collection[UOp], params: FusionParams) -> None:
+        self._stored, self._params = stored, params
+        self._producers: dict[UOp, frozenset[UOp] | None] = {}  # None where there are too many.
+        self.reduction: dict[UOp, UOp] = {}  # The REDUCE that is used only by way of this value.
+        readers = Counter(source for node in nodes for source in set(node.src))
+        # A REDUCE has the share 1, and each value divides its shares among its readers. Where they
+        # add up to 1 again, all the paths from the REDUCE have met.
+        shares: dict[UOp, dict[UOp, float]] = {}
+        for node in nodes:
+            self._producers[node] = self._fused_producers(node)
+            own = shares[node] = {node: 1.0} if node.op is Ops.REDUCE else {}
+            if node.op in ELEMENTWISE or node.op in (Ops.RESHAPE, Ops.PERMUTE):
+                for source in dict.fromkeys(node.src):
+                    if source not in stored and (source.shape or not node.shape):
+                        for root, share in list(shares[source].items())[-_MAX_TRACKED_REDUCTIONS:]:
+                            own[root] = own.get(root, 0) + share / readers[source]
+            if whole := [root for root, share in own.items() if math.isclose(share, 1)]:
+                self.reduction[node] = max(whole, key=lambda root: capacity(root.source.shape))
+
+    def _is_boundary(self, node: UOp) -> bool:
+        return node in self._stored or node.op in (Ops.PARAM, Ops.REDUCE)
+
+    def _fused_producers(self, node: UOp) -> frozenset[UOp] | None:
+        producers, ratio = {node}, self._params.hoisted_broadcast
+        for source in () if node.op is Ops.REDUCE else node.src:
+            if not source.shape or is_free(source):
+                continue
+            if node.op is Ops.EXPAND and capacity(node.shape) >= ratio * capacity(source.shape):
+                continue  # It is hoisted, or stored on its own account.
+            behind = {source} if self._is_boundary(source) else self._producers[source]
+            if behind is None:
+                return None
+            producers |= behind
+        return frozenset(producers) if len(producers) <= _MAX_PRODUCERS else None
+
+    def traffic(self, node: UOp) -> float:
+        """The cost of writing or reading all of a value once."""
+        return capacity(node.shape) * node.dtype.itemsize * self._params.byte_cost
+
+    def work(self, node: UOp) -> float:
+        """The arithmetic of recomputing one element."""
+        if (producers := self._producers[node]) is None:
+            return 2.0 * _MAX_PRODUCERS
+        computed = [part for part in producers if part is node or not self._is_boundary(part)]
+        return sum(work_of(part, self._params) for part in computed)
+
+    def reads(self, node: UOp) -> float:
+        """The traffic of recomputing the whole value."""
+        if (producers := self._producers[node]) is None:
+            return 2 * self.traffic(node)
+        leaves = [part for part in producers if part is not node and self._is_boundary(part)]
+        most = self._params.max_read_ratio * self.traffic(node)
+        return sum(min(self.traffic(leaf), most) for leaf in leaves)
+
+    def is_row_fusable(self, reduction: UOp) -> bool:
+        """Whether it can be computed a few rows at a time, among other work on those rows.
+
+        In a matmul each group of rows reads all of the other operand, so that must be small, or
+        else cheap beside storing the result, as with the scores of attention.
+        """
+        if (matmul := matmul_in_graph(reduction)) is None:
+            return True
+        if matmul.is_convolution:
+            return False
+        shape, params = [upper(size) for size in reduction.source.shape], self._params
+        batch, depth, lhs, rhs = (
+            math.prod(shape[axis] for axis in axes)
+            for axes in (matmul.batch_axes, matmul.summed, matmul.lhs.axes, matmul.rhs.axes)
+        )
+        is_small = rhs // batch * reduction.dtype.itemsize <= params.small_operand_bytes
+        rows, thinnest = lhs // batch // depth, min(depth, rhs // batch // depth)
+        return is_small or batch > 1 or (thinnest <= params.thin_matmul and 2 * thinnest <= rows)
+
+    def follows_a_row_fusable_matmul(self, node: UOp) -> bool:
+        behind = [part for part in self._producers[node] or () if part not in self._stored]
+        return any(matmul_in_graph(part) and self.is_row_fusable(part) for part in behind)
+
+    def dequant_prologue(self, reduction: UOp) -> Collection[UOp]:
+        """The nodes that widen or dequantise a matmul's right operand from a smaller array.
+
+        A CPU packs that operand into panels anyway, and computes them on the way.
+        """
+        matmul, fewest = matmul_in_graph(reduction), self._params.min_packed_columns
+        if fewest is None or not matmul or not reduction.dtype.is_float or matmul.is_convolution:
+            return ()
+        columns = [reduction.source.shape[axis] for axis in matmul.rhs.axes - matmul.lhs.axes]
+        if capacity(tuple(columns)) < fewest:
+            return ()
+        prologue, sources, waiting = set[UOp](), set[UOp](), [matmul.rhs.value]
+        while waiting:
+            if (node := waiting.pop()) in prologue or not node.shape or is_free(node):
+                continue
+            if node.op is Ops.PARAM or node in self._stored:
+                sources.add(node)
+            elif node.op in _DEQUANT_OPS and len(prologue) < _MAX_PRODUCERS:
+                prologue.add(node)
+                waiting += node.src
+            else:
+                return ()
+        largest = max(sources, key=self.traffic, default=reduction)
+        return prologue if largest.dtype.itemsize < reduction.dtype.itemsize else ()

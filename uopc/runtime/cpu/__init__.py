@@ -1,0 +1,1 @@
+"""Host memory, LLVM, and the thread pool that launches kernels."""

@@ -1,0 +1,90 @@
+; The loop over a launch list. It is appended to thread_pool.ll. launch.py packs its requests.
+
+; steps, start, stop, threads, the most arguments of any step,
+; the caller's scratch, the workers' scratch, its stride, the last step before which to pause.
+; The table follows.
+%Request = type { ptr, i64, i64, i64, i64, ptr, ptr, i64, i64 }
+; function (null tests a flag), tasks, the number of arguments, where they are
+%Step = type { ptr, i64, i64, ptr }
+; slot, offset
+%Argument = type { i64, i64 }
+
+; Returns -1 at the end, the step whose flag is set, or -1 - step if it paused before that step.
+define i64 @uopc_run(ptr %packed) nounwind {
+entry:
+  %request = load %Request, ptr %packed
+  %table = getelementptr %Request, ptr %packed, i64 1
+  %steps = extractvalue %Request %request, 0
+  %start = extractvalue %Request %request, 1
+  %stop = extractvalue %Request %request, 2
+  %threads = extractvalue %Request %request, 3
+  %most_arguments = extractvalue %Request %request, 4
+  %scratch = extractvalue %Request %request, 5
+  %workers_scratch = extractvalue %Request %request, 6
+  %stride = extractvalue %Request %request, 7
+  %last_pause = extractvalue %Request %request, 8
+  %began = call i64 @nanoseconds()
+  %words = alloca i64, i64 %most_arguments, align 16
+  %with_words = insertvalue %Job poison, ptr %words, 1
+  %with_scratch = insertvalue %Job %with_words, ptr %workers_scratch, 2
+  %blank_job = insertvalue %Job %with_scratch, i64 %stride, 3
+  br label %each_step
+each_step:
+  %index = phi i64 [ %start, %entry ], [ %next_index, %run ], [ %next_index, %test ]
+  %more_steps = icmp slt i64 %index, %stop
+  br i1 %more_steps, label %may_pause, label %finished
+may_pause:
+  %has_run = icmp sgt i64 %index, %start
+  %is_early = icmp sle i64 %index, %last_pause
+  %is_safe = and i1 %has_run, %is_early
+  br i1 %is_safe, label %check_clock, label %read_step
+check_clock:
+  %now = call i64 @nanoseconds()
+  %spent = sub i64 %now, %began
+  %is_due = icmp ugt i64 %spent, 50000000  ; Python may take 5 ms to get the GIL back.
+  br i1 %is_due, label %paused, label %read_step
+paused:
+  %resume = sub i64 -1, %index
+  ret i64 %resume
+read_step:
+  %next_index = add i64 %index, 1
+  %step_at = getelementptr %Step, ptr %steps, i64 %index
+  %step = load %Step, ptr %step_at
+  %function = extractvalue %Step %step, 0
+  %tasks = extractvalue %Step %step, 1
+  %count = extractvalue %Step %step, 2
+  %arguments = extractvalue %Step %step, 3
+  br label %each_argument
+each_argument:
+  %position = phi i64 [ 0, %read_step ], [ %next_position, %bind ]
+  %more_arguments = icmp slt i64 %position, %count
+  br i1 %more_arguments, label %bind, label %dispatch
+bind:
+  %argument_at = getelementptr %Argument, ptr %arguments, i64 %position
+  %argument = load %Argument, ptr %argument_at
+  %slot = extractvalue %Argument %argument, 0
+  %offset = extractvalue %Argument %argument, 1
+  %base_at = getelementptr i64, ptr %table, i64 %slot
+  %base = load i64, ptr %base_at
+  %word = add i64 %base, %offset
+  %word_at = getelementptr i64, ptr %words, i64 %position
+  store i64 %word, ptr %word_at
+  %next_position = add i64 %position, 1
+  br label %each_argument
+dispatch:
+  %is_test = icmp eq ptr %function, null
+  br i1 %is_test, label %test, label %run
+run:
+  %job = insertvalue %Job %blank_job, ptr %function, 0
+  call void @launch(%Job %job, i64 %tasks, i64 %threads, ptr %scratch)
+  br label %each_step
+test:
+  %flag_at = load ptr, ptr %words
+  %flag = load i8, ptr %flag_at
+  %clear = icmp eq i8 %flag, 0
+  br i1 %clear, label %each_step, label %stopped
+stopped:
+  ret i64 %index
+finished:
+  ret i64 -1
+}

@@ -1,0 +1,272 @@
+; thread_pool.py explains the pool, fills in the placeholders and adds the semaphore functions.
+
+; function, arguments, the workers' scratch, its stride
+%Job = type { ptr, ptr, ptr, i64 }
+; a flag that says "parked", a semaphore
+%ParkingSlot = type { i64, [15 x i64] }
+
+@ticket = internal global i64 0, align 128  ; helpers << 48 | unclaimed tasks
+@back = internal global i64 0, align 8  ; Workers have taken the tasks from here on.
+@job = internal global %Job zeroinitializer, align 8
+@unfinished = internal global i64 0, align 128
+@owned = internal global i64 0, align 128
+@workers = internal global i64 0, align 8
+; Slot 0 is the owner's.
+@slots = internal global [$max_threads x %ParkingSlot] zeroinitializer, align 128
+
+declare i32 @clock_gettime(i32, ptr)
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_sigmask(i32, ptr, ptr)
+declare i32 @sigfillset(ptr)
+declare i32 @sigdelset(ptr, i32)
+declare i64 @llvm.smin.i64(i64, i64)
+
+; Starts with no workers, which is also the state of a child after a fork.
+define void @uopc_reset() nounwind {
+  store i64 0, ptr @ticket
+  store i64 0, ptr @owned
+  store i64 0, ptr @workers
+  call void @init_slot(i64 0)
+  ret void
+}
+
+define internal void @init_slot(i64 %thread) nounwind {
+  %parked = getelementptr %ParkingSlot, ptr @slots, i64 %thread, i32 0
+  %semaphore = getelementptr %ParkingSlot, ptr @slots, i64 %thread, i32 1
+  store i64 0, ptr %parked
+  call void @parking_init(ptr %semaphore)
+  ret void
+}
+
+define internal i64 @nanoseconds() nounwind {
+  %time = alloca { i64, i64 }
+  call i32 @clock_gettime(i32 $clock, ptr %time)
+  %both = load { i64, i64 }, ptr %time
+  %seconds = extractvalue { i64, i64 } %both, 0
+  %fraction = extractvalue { i64, i64 } %both, 1
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %fraction
+  ret i64 %now
+}
+
+define internal i1 @may_claim(i64 %ticket, i64 %thread) nounwind {
+  %helpers = lshr i64 %ticket, 48
+  %unclaimed = shl i64 %ticket, 16
+  %is_helper = icmp ule i64 %thread, %helpers
+  %any = icmp ne i64 %unclaimed, 0
+  %may = and i1 %is_helper, %any
+  ret i1 %may
+}
+
+define internal i1 @claim(i64 %thread) nounwind {
+entry:
+  br label %look
+look:
+  %ticket = load atomic i64, ptr @ticket monotonic, align 8
+  %may = call i1 @may_claim(i64 %ticket, i64 %thread)
+  br i1 %may, label %try, label %end
+try:
+  %lower = sub i64 %ticket, 1
+  %swap = cmpxchg weak ptr @ticket, i64 %ticket, i64 %lower acquire monotonic
+  %won = extractvalue { i64, i1 } %swap, 1
+  br i1 %won, label %end, label %look
+end:
+  ret i1 %may
+}
+
+; The owner waits for the launch to finish, and a worker for a task.
+define internal i1 @is_ready(i64 %thread) nounwind {
+  %is_owner = icmp eq i64 %thread, 0
+  br i1 %is_owner, label %owner, label %worker
+owner:
+  %unfinished = load atomic i64, ptr @unfinished seq_cst, align 8
+  %finished = icmp eq i64 %unfinished, 0
+  ret i1 %finished
+worker:
+  %ticket = load atomic i64, ptr @ticket seq_cst, align 8
+  %may = call i1 @may_claim(i64 %ticket, i64 %thread)
+  ret i1 %may
+}
+
+; Spins, then parks. A wake-up with nothing to do only starts the spin again.
+define internal void @wait_until_ready(i64 %thread) nounwind {
+entry:
+  %parked = getelementptr %ParkingSlot, ptr @slots, i64 %thread, i32 0
+  %semaphore = getelementptr %ParkingSlot, ptr @slots, i64 %thread, i32 1
+  %ready_already = call i1 @is_ready(i64 %thread)
+  br i1 %ready_already, label %end, label %start
+start:
+  %began = call i64 @nanoseconds()
+  br label %spin
+spin:
+  %iteration = phi i64 [ 0, %start ], [ %next_iteration, %relax ], [ 0, %check_clock ]
+  %ready = call i1 @is_ready(i64 %thread)
+  br i1 %ready, label %end, label %relax
+relax:
+  $pause
+  %next_iteration = add i64 %iteration, 1
+  %again = icmp ult i64 %next_iteration, 64
+  br i1 %again, label %spin, label %check_clock
+check_clock:
+  %now = call i64 @nanoseconds()
+  %spent = sub i64 %now, %began
+  %keep_spinning = icmp ult i64 %spent, $spin_nanoseconds
+  br i1 %keep_spinning, label %spin, label %park
+park:
+  store atomic i64 1, ptr %parked seq_cst, align 8
+  %ready_after_all = call i1 @is_ready(i64 %thread)
+  br i1 %ready_after_all, label %unpark, label %sleep
+sleep:
+  call void @parking_wait(ptr %semaphore)
+  br label %unpark
+unpark:
+  store atomic i64 0, ptr %parked seq_cst, align 8
+  br label %start
+end:
+  ret void
+}
+
+define internal void @wake(i64 %thread) nounwind {
+  %parked = getelementptr %ParkingSlot, ptr @slots, i64 %thread, i32 0
+  %flag = load atomic i64, ptr %parked seq_cst, align 8
+  %awake = icmp eq i64 %flag, 0
+  br i1 %awake, label %end, label %take_flag
+take_flag:
+  %taken = atomicrmw xchg ptr %parked, i64 0 seq_cst
+  %too_late = icmp eq i64 %taken, 0
+  br i1 %too_late, label %end, label %post
+post:
+  %semaphore = getelementptr %ParkingSlot, ptr @slots, i64 %thread, i32 1
+  call void @parking_post(ptr %semaphore)
+  br label %end
+end:
+  ret void
+}
+
+define internal ptr @worker(ptr %number) nounwind {
+entry:
+  %thread = ptrtoint ptr %number to i64
+  %index = sub i64 %thread, 1
+  br label %idle
+idle:
+  call void @wait_until_ready(i64 %thread)
+  %claimed = call i1 @claim(i64 %thread)
+  br i1 %claimed, label %join, label %idle
+join:
+  %job = load %Job, ptr @job
+  %function = extractvalue %Job %job, 0
+  %arguments = extractvalue %Job %job, 1
+  %all_scratch = extractvalue %Job %job, 2
+  %stride = extractvalue %Job %job, 3
+  %offset = mul i64 %index, %stride
+  %scratch = getelementptr i8, ptr %all_scratch, i64 %offset
+  br label %work
+work:
+  %done = phi i64 [ 1, %join ], [ %next_done, %work ]
+  %after = atomicrmw sub ptr @back, i64 1 monotonic
+  %task = sub i64 %after, 1
+  call void %function(ptr %arguments, i64 %task, ptr %scratch)
+  %next_done = add i64 %done, 1
+  %more = call i1 @claim(i64 %thread)
+  br i1 %more, label %work, label %report
+report:
+  %unfinished = atomicrmw sub ptr @unfinished, i64 %done seq_cst
+  %last = icmp eq i64 %unfinished, %done
+  br i1 %last, label %wake_owner, label %idle
+wake_owner:
+  call void @wake(i64 0)
+  br label %idle
+}
+
+; A thread inherits its signal mask. Faults stay unblocked, so that their handlers can report them.
+define internal i1 @start_worker(i64 %thread) nounwind {
+  %handle = alloca i64
+  %blocked = alloca [16 x i64]
+  %before = alloca [16 x i64]
+  call void @init_slot(i64 %thread)
+  call i32 @sigfillset(ptr %blocked)
+  $unblock_faults
+  call i32 @pthread_sigmask(i32 $set_mask, ptr %blocked, ptr %before)
+  %number = inttoptr i64 %thread to ptr
+  %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %number)
+  call i32 @pthread_sigmask(i32 $set_mask, ptr %before, ptr null)
+  %started = icmp eq i32 %error, 0
+  ret i1 %started
+}
+
+; Wakes or starts workers 1 to %helpers, or as many as the system allows.
+define internal void @start_workers(i64 %helpers) nounwind {
+entry:
+  br label %each
+each:
+  %thread = phi i64 [ 1, %entry ], [ %following, %next ]
+  %workers = load i64, ptr @workers
+  %exists = icmp ule i64 %thread, %workers
+  br i1 %exists, label %wake, label %start
+wake:
+  call void @wake(i64 %thread)
+  br label %next
+start:
+  %started = call i1 @start_worker(i64 %thread)
+  br i1 %started, label %count, label %end
+count:
+  store i64 %thread, ptr @workers
+  br label %next
+next:
+  %following = add i64 %thread, 1
+  %more = icmp ule i64 %following, %helpers
+  br i1 %more, label %each, label %end
+end:
+  ret void
+}
+
+; While another Python thread owns the pool, the caller runs its tasks alone.
+define internal void @launch(%Job %job, i64 %tasks, i64 %threads, ptr %scratch) nounwind {
+entry:
+  %function = extractvalue %Job %job, 0
+  %arguments = extractvalue %Job %job, 1
+  br label %each
+each:
+  %first = phi i64 [ 0, %entry ], [ %second, %alone ]
+  %left = sub i64 %tasks, %first
+  %any = icmp sgt i64 %left, 0
+  br i1 %any, label %choose, label %end
+choose:
+  %participants = call i64 @llvm.smin.i64(i64 %left, i64 %threads)
+  %parallel = icmp sgt i64 %participants, 1
+  br i1 %parallel, label %take_pool, label %alone
+take_pool:
+  %was_owned = atomicrmw xchg ptr @owned, i64 1 acquire
+  %free = icmp eq i64 %was_owned, 0
+  br i1 %free, label %publish, label %alone
+alone:
+  call void %function(ptr %arguments, i64 %first, ptr %scratch)
+  %second = add i64 %first, 1
+  br label %each
+publish:
+  %helpers = sub i64 %participants, 1
+  %helper_bits = shl i64 %helpers, 48
+  %ticket = or i64 %helper_bits, %left
+  store %Job %job, ptr @job
+  store atomic i64 %tasks, ptr @back monotonic, align 8
+  store atomic i64 %left, ptr @unfinished monotonic, align 8
+  store atomic i64 %ticket, ptr @ticket seq_cst, align 8
+  call void @start_workers(i64 %helpers)
+  br label %compete
+compete:
+  %task = phi i64 [ %first, %publish ], [ %next_task, %work ]
+  %claimed = call i1 @claim(i64 0)
+  br i1 %claimed, label %work, label %finish
+work:
+  call void %function(ptr %arguments, i64 %task, ptr %scratch)
+  %next_task = add i64 %task, 1
+  br label %compete
+finish:
+  %done = sub i64 %task, %first
+  atomicrmw sub ptr @unfinished, i64 %done seq_cst
+  call void @wait_until_ready(i64 0)
+  store atomic i64 0, ptr @owned release, align 8
+  br label %end
+end:
+  ret void
+}

@@ -1,0 +1,103 @@
+"""Gradients through a jitted call. The tape of each traced result becomes one node per replay.
+
+That node's rule is a vector-Jacobian product (VJP). It is derived once, over placeholders, and each
+backward pass substitutes the call's real values. Each gradient has a VJP too, for higher orders.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from uopc.engine.storage import buffer
+from uopc.ir.rewrite import substitute
+from uopc.ir.uop import UOp
+from uopc.tensor.autograd import tape
+from uopc.tensor.autograd.tape import GradNode, ValueAndNode, live_leaves
+from uopc.tensor.jit.cache_key import Bindings
+from uopc.tensor.tensor import Tensor
+
+
+class TracedResult(NamedTuple):
+    """A tensor that was computed from placeholders: all that it takes to make a real one."""
+
+    value: UOp
+    device: str
+    vjp: CallVjp | None
+    requires_grad: bool | None
+
+    @classmethod
+    def of(cls, tensor: Tensor, inputs: Mapping[int, ValueAndNode]) -> TracedResult:
+        value, node = tensor._read()
+        vjp = None if node is None else CallVjp(inputs, value, node, tensor.device)
+        return cls(value, tensor.device, vjp, tensor._requires_grad)
+
+
+class CallVjp:
+    """The VJP of `value`, whose tape is `node`. Each of the `inputs` is a placeholder and leaf."""
+
+    def __init__(
+        self, inputs: Mapping[int, ValueAndNode], value: UOp, node: GradNode, device: str
+    ) -> None:
+        ancestors = dict.fromkeys(tape.ancestry([node]))
+        known = {leaf for _, leaf in inputs.values()}
+        # Parameters that the function made itself. Every call uses these same leaves.
+        self._own_parameters: list[ValueAndNode] = [
+            (buffer(None, (), value.dtype), leaf)
+            for leaf in ancestors
+            if leaf.tracked and leaf.is_leaf and leaf not in known
+        ]
+        self._inputs = [*inputs.values(), *self._own_parameters]
+        self._is_reached = [leaf in ancestors for _, leaf in self._inputs]
+        self._reached = [index for index, (_, leaf) in inputs.items() if leaf in ancestors]
+        self._node, self._seed, self._device = node, buffer(None, value.shape, value.dtype), device
+        self._gradients: dict[int, TracedResult] | None = None
+        self._freed = any(ancestor.freed for ancestor in ancestors)
+        self.is_differentiable = node.tracked and not self._freed
+
+    def node_after_call(
+        self, inputs: Sequence[Tensor], before: Sequence[ValueAndNode], result: UOp, bound: Bindings
+    ) -> GradNode:
+        """The node of one replay. If `is_differentiable`, `before` has the inputs as they were."""
+        if self.is_differentiable:
+            return self._node_for(before, result, bound)
+        if self._freed:
+            node = GradNode()
+            node.freed = node.tracked = True
+            return node
+        # A dropped node, as after `realize`.
+        return GradNode(live_leaves([inputs[index]._grad_owner._node for index in self._reached]))
+
+    def _node_for(self, given: Sequence[ValueAndNode], result: UOp, bound: Bindings) -> GradNode:
+        values, nodes = zip(*given, *self._own_parameters, strict=True)
+        parents = [x if used else None for x, used in zip(nodes, self._is_reached, strict=True)]
+
+        def rule(grad: Tensor, _: Tensor, *tensors: Tensor) -> list[Tensor | None]:
+            return self._backward([tensor._read() for tensor in (*tensors, grad)], bound)
+
+        return GradNode(tuple(parents), rule, values, result)
+
+    def _differentiate(self) -> dict[int, TracedResult]:
+        seed = Tensor._on(self._device, self._seed, GradNode())
+        wanted = {leaf for _, leaf in self._inputs if leaf is not None}
+        with tape.recording(True):
+            found, cut_off = tape.propagate(self._node, seed, wanted)
+        if any(leaf.tracked for leaf in cut_off):
+            raise tape.dropped_error()
+        inputs = dict(enumerate([*self._inputs, seed._read()]))
+        reached = {i: found[leaf] for i, (_, leaf) in enumerate(self._inputs) if leaf in found}
+        return {index: TracedResult.of(grad, inputs) for index, grad in reached.items()}
+
+    def _backward(self, inputs: Sequence[ValueAndNode], bound: Bindings) -> list[Tensor | None]:
+        """The last of `inputs` is the gradient of the result."""
+        if self._gradients is None:
+            self._gradients = self._differentiate()
+        placeholders = [*[placeholder for placeholder, _ in self._inputs], self._seed]
+        actual = {old: new for old, (new, _) in zip(placeholders, inputs, strict=True)}
+        values = substitute([grad.value for grad in self._gradients.values()], bound | actual)
+        results: list[Tensor | None] = [None] * len(self._inputs)
+        for value, (index, grad) in zip(values, self._gradients.items(), strict=True):
+            vjp = grad.vjp if tape.mode.recording else None
+            node = vjp._node_for(inputs, value, bound) if vjp else None
+            results[index] = Tensor._on(grad.device, value, node)
+        return results

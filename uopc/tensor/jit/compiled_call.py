@@ -1,0 +1,234 @@
+"""A finished trace as one plan, and the replay of that plan on a call's inputs.
+
+A replay works on one list of tensors: the inputs, then the new tensors that the plan computes, then
+views of either. It also repeats the function's side effects on the inputs: writes to elements, and
+changes to `.grad` and `requires_grad`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from uopc.engine.bound_plan import BoundPlan
+from uopc.engine.realize import realize
+from uopc.engine.storage import MutationEpoch, Storage, buffer, make_writable
+from uopc.engine.transfer import move
+from uopc.ir import dag
+from uopc.ir.uop import UOp
+from uopc.tensor import layout
+from uopc.tensor.autograd.tape import ValueAndNode, live_leaves
+from uopc.tensor.jit.cache_key import Bindings
+from uopc.tensor.jit.call_vjp import CallVjp, TracedResult
+from uopc.tensor.jit.tensor_guard import CachedInputs, TensorGuard
+from uopc.tensor.jit.trace import Trace
+from uopc.tensor.ops.gradients import INCOMPLETE_GRAD
+from uopc.tensor.pytree import leaves_of, map_leaves
+from uopc.tensor.tensor import Tensor
+
+
+class _TensorRef:
+    """A leaf of an output pytree that stands for a tensor, by its index in a replay's list."""
+
+    index = 0
+
+
+class _OutputView(NamedTuple):
+    parent: _TensorRef
+    view: UOp | None
+    is_detached: bool
+    requires_grad: bool | None
+
+
+class _Outputs:
+    """Sorts the tensors of an output pytree into inputs, `new` tensors and `views` of either."""
+
+    def __init__(self, trace: Trace, tree: Any) -> None:
+        self._trace = trace
+        tensors = {leaf._traced() for leaf in leaves_of(tree) if isinstance(leaf, Tensor)}
+        self._aliases = Counter(tensor._storage for tensor in (*tensors, *trace.tracers))
+        self._refs: dict[Tensor, _TensorRef] = {}
+        self.new: list[Tensor] = []
+        self.views: list[Tensor] = []
+        self.tree = map_leaves(self.ref_to, tree)
+        for index, tensor in enumerate((*trace.tracers, *self.new, *self.views)):
+            if tensor in self._refs:
+                self._refs[tensor].index = index
+
+    def ref_to(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        tensor = leaf._traced()
+        if tensor not in self._refs and self._trace.index_of(tensor) is None:
+            if tensor._parent is not None and self._aliases[tensor._storage] > 1:
+                self.ref_to(tensor._parent)
+                self.views.append(tensor)
+            else:
+                self.new.append(tensor)
+        return self._refs.setdefault(tensor, _TensorRef())
+
+
+class CompiledCall:
+    """Everything that a traced call did. Each int here is the index of one of its inputs."""
+
+    def __init__(self, trace: Trace, result: Any, fallback_reason: str) -> None:
+        self._trace, distinct = trace, len(trace.inputs) - len(trace.duplicates)
+        grads = _gradients_to_set(trace)
+        outputs = _Outputs(trace, (result, grads))
+        self._result, self._grads = outputs.tree
+        self._new = [TracedResult.of(tensor, trace.tape_leaves) for tensor in outputs.new]
+        self._views = [
+            _OutputView(outputs.ref_to(x._parent), x._view, x._detached, x._requires_grad)
+            for x in outputs.views
+        ]
+        self._new_requires_grad = {
+            index: tracer._requires_grad
+            for index, tracer in enumerate(trace.tracers)
+            if tracer._requires_grad is not trace.inputs[index]._requires_grad
+        }
+        self._writes, self._write_vjps = self._find_writes()
+        self._has_effects = bool(self._writes or self._views or trace.grads_found or grads)
+
+        vjps = [*[new.vjp for new in self._new], *self._write_vjps.values()]
+        self._is_differentiable = any(vjp and vjp.is_differentiable for vjp in vjps)
+        if self._is_differentiable and trace.host_calls:  # No replay keeps what they received.
+            fallback_reason = "its result has a gradient, and it takes part in a collective"
+        skipped = {index for index, grad in grads.items() if grad is INCOMPLETE_GRAD}
+        alias_sensitive = {*self._writes, *trace.targets, *grads, *trace.grads_found} - skipped
+        self.guard = TensorGuard(trace, alias_sensitive, distinct, fallback_reason)
+
+        devices = {real.device for real in trace.inputs if not real._storage.follows_device}
+        devices.update(new.device for new in self._new)
+        self._device = "CUDA" if "CUDA" in devices else "CPU"  # One device runs the whole call.
+        self._plan: BoundPlan | None = None  # `_compile` sets this and its tables on the first run.
+
+    def _find_writes(self) -> tuple[dict[int, UOp], dict[int, CallVjp]]:
+        """The final value of each input that was written, and its tape if that has grown."""
+        trace, writes, vjps = self._trace, {}, {}
+        for index, (_, leaf) in trace.tape_leaves.items():
+            if (tracer := trace.tracers[index])._storage.is_pending:
+                value, node = tracer._read()
+                if index in trace.placeholders:
+                    writes[index] = value
+                if node is not None and node is not leaf:
+                    vjps[index] = CallVjp(trace.tape_leaves, value, node, tracer.device)
+        return writes, vjps
+
+    def _compile(self) -> BoundPlan:
+        placeholders, implicit = self._trace.placeholders, self.guard.implicit_indices
+        writes = {placeholders[index]: value for index, value in self._writes.items()}
+        values, devices = [new.value for new in self._new], [new.device for new in self._new]
+        plan = BoundPlan(values, devices, writes, self._device, self._trace.host_calls)
+        # The inputs that kernels read or write. With a cached closure, only the arguments matter.
+        self._used = {i: node for i, node in placeholders.items() if node in plan.used}
+        self._used_arguments = {i: node for i, node in self._used.items() if i not in implicit}
+        self._written_arguments = [index for index in self._writes if index not in implicit]
+        self._plan = plan
+        return plan
+
+    def run(self, tensors: list[Tensor], bindings: Bindings) -> Any:
+        """Replays the call. `tensors` has the inputs, and the outputs are appended to it."""
+        plan = self._plan or self._compile()
+        for index, requires_grad in self._new_requires_grad.items():
+            tensors[index].requires_grad = requires_grad
+        cached = tensors if isinstance(tensors, CachedInputs) else None
+        used = self._used_arguments if cached else self._used
+        realize([tensors[index]._storage for index in used])
+        if cached and cached.closure.epoch is not MutationEpoch.current:
+            cached, used = None, self._used
+            realize([tensors[index]._storage for index in used])
+        leaves = self._trace.tape_leaves
+        before = [tensors[index]._read() for index in leaves] if self._is_differentiable else ()
+        addresses, copies = self._locate(tensors, used, plan)
+        written = self._written_arguments if cached else self._writes
+        if self._writes:
+            in_closure = cached.storages["written"] if cached else []
+            make_writable([copies.get(i) or tensors[i]._storage for i in written] + in_closure)
+        table = plan.layout(addresses, cached.closure.addresses if cached else ())
+        if not cached and self.guard.stable_epoch is MutationEpoch.current:
+            self.guard.cache_closure(tensors, self._writes, copies, table)
+        for index, memory in enumerate(plan.run(table, bindings)):
+            new = self._new[index]
+            like = new.value
+            shape = like.shape if like.inputs is like.src else bindings.bind_shape(like.shape)
+            value = buffer(memory, shape, like.dtype)
+            tensors.append(tensor := Tensor._on(new.device, value, None, True))
+            if new.requires_grad is not None:
+                tensor.requires_grad = new.requires_grad
+            elif new.vjp is not None:
+                tensor._set_grad_node(new.vjp.node_after_call(tensors, before, value, bindings))
+        if self._has_effects:
+            self._finish_writes(tensors, written, copies, before, bindings)
+            self._add_views_and_gradients(tensors, bindings)
+        if type(self._result) is _TensorRef:
+            return tensors[self._result.index]
+        return _resolve(self._result, tensors, bindings)
+
+    def _locate(
+        self, inputs: Sequence[Tensor], used: dict[int, UOp], plan: BoundPlan
+    ) -> tuple[dict[UOp, int], dict[int, Storage]]:
+        """Each input's address, and the copies made of those that cannot be used where they are."""
+        addresses, copies, device = {}, {}, self._device
+        for index, placeholder in used.items():
+            tensor = inputs[index]
+            storage = tensor._storage
+            offset: int | None = 0
+            if storage.device != device:
+                if storage.follows_device:
+                    move(storage, device)
+                else:
+                    storage = copies[index] = tensor.detach()._to(device)._storage
+                realize([storage])
+            if tensor._view is not None and index not in copies:
+                view = tensor._base_and_view()[1]
+                offset = None if index in self._writes else layout.address_in_base(view)
+                if offset is None or offset % plan.alignment:
+                    storage = copies[index] = Storage(tensor._read()[0], device)
+                    realize([storage])
+                    offset = 0
+            addresses[placeholder] = storage.value.arg.memory.address + (offset or 0)
+        return addresses, copies
+
+    def _finish_writes(
+        self, inputs: Sequence[Tensor], written: Collection[int], copies: dict[int, Storage],
+        before: Sequence[ValueAndNode], bindings: Bindings,
+    ) -> None:  # fmt: skip
+        """Writes the copies back to their inputs, and puts the writes on the inputs' tapes."""
+        for index in copies.keys() & written:
+            inputs[index].detach()._write(Tensor._on(self._device, copies[index].read()))
+        for index, vjp in self._write_vjps.items():
+            shaped = dag.empty(inputs[index].shape, inputs[index].dtype)
+            inputs[index]._record_write(vjp.node_after_call(inputs, before, shaped, bindings))
+        for index in (*written, *self._write_vjps):
+            inputs[index]._grad_owner._drop_tape()
+
+    def _add_views_and_gradients(self, tensors: list[Tensor], bindings: Bindings) -> None:
+        for output in self._views:
+            parent = tensors[output.parent.index]
+            tensors.append(view := parent._new_view(bindings.bind(output.view), output.is_detached))
+            if output.is_detached:
+                view.requires_grad = output.requires_grad
+        for index, grad in self._grads.items():
+            tensors[index]._grad = tensors[grad.index] if type(grad) is _TensorRef else grad
+        for index in self._trace.grads_found:
+            if not tensors[index]._is_leaf:  # The gradient stops here, as at a dropped tape.
+                for leaf in live_leaves([tensors[index]._grad_owner._node]):
+                    leaf.tensor._grad = INCOMPLETE_GRAD
+
+
+def _gradients_to_set(trace: Trace) -> dict[int, Any]:
+    """The final `.grad` of inputs. Those that nobody asked for, as of a batch, are not computed."""
+    grads = {index: trace.tracers[index]._grad for index in sorted(trace.grads_set)}
+    asked = {index for index in trace.grads_found if trace.tracers[index].requires_grad}
+    for index in (trace.grads_found & trace.grads_set) - asked - trace.grads_read:
+        if asked and grads[index] is not None:
+            grads[index] = INCOMPLETE_GRAD
+    return grads
+
+
+def _resolve(tree: Any, tensors: Sequence[Tensor], bindings: Bindings) -> Any:
+    def actual(leaf: Any) -> Any:
+        return tensors[leaf.index] if type(leaf) is _TensorRef else bindings.bind(leaf)
+
+    return map_leaves(actual, tree)

@@ -1,0 +1,204 @@
+"""Tracers, and what a traced function did to them.
+
+Each tensor that comes from outside the function is an *input*, known by its index. The arguments
+come first. *Implicit inputs* follow as the function meets them: tensors in its closure, and the
+`.grad` of earlier inputs. The function works on a tracer for each, whose value is a *placeholder*,
+a BUFFER without memory, and whose tape starts at a new leaf.
+"""
+
+import gc
+import weakref
+from typing import Any, NamedTuple
+
+from uopc.engine.signature import HostCall
+from uopc.engine.storage import Storage, buffer
+from uopc.errors import JitError
+from uopc.ir import dag
+from uopc.ir.rewrite import substitute
+from uopc.ir.uop import Shape, UOp, toposort
+from uopc.tensor import layout
+from uopc.tensor.autograd.tape import GradNode, ValueAndNode, live_leaves
+from uopc.tensor.jit.cache_key import DENSE, Bindings, strides_key, tensor_traits
+from uopc.tensor.pytree import leaves_of, map_leaves
+from uopc.tensor.tensor import Tensor
+
+
+class ImplicitInput(NamedTuple):
+    closed_over: weakref.ref[Tensor] | None
+    grad_of: int  # If it is not in the closure, the input whose `.grad` it is.
+    traits: tuple[Any, ...]
+
+
+class Trace:
+    """Each int here is the index of an input. Once cached, a trace holds no tensors."""
+
+    def __init__(self, bindings: Bindings) -> None:
+        self.bindings = bindings
+        self.inputs: list[Tensor] = []
+        self.tracers: list[Tensor] = []
+        self.implicit_inputs: list[ImplicitInput] = []
+        self.placeholders: dict[int, UOp] = {}  # A view in the closure uses that of its base.
+        self.tape_leaves: dict[int, ValueAndNode] = {}  # Each tracer as it was at the start.
+        self.duplicates: dict[int, int] = {}  # Inputs that are the same tensor as an earlier one.
+        self.strides: dict[int, Any] = {}  # Of the inputs whose strides chose a view or a copy.
+        self.size_guards: dict[UOp, int] = {}  # See `tensor/sizes.py`.
+        self.grad_was_none: dict[int, bool] = {}  # For each input whose old `.grad` matters.
+        self.grads_set: set[int] = set()  # The inputs whose `.grad` was assigned.
+        self.grads_read: set[int] = set()  # Those whose `.grad` the function itself read.
+        self.grads_found: set[int] = set()  # The inputs that `backward` reached.
+        self.targets: set[int] = set()  # The inputs that `gradient` was asked about.
+        self.host_calls: list[HostCall] = []
+        self.created: list[weakref.ref[Tensor]] = []  # Every tensor made during the trace.
+        self._copies: list[tuple[layout.LayoutTest, UOp, dict[Storage, UOp]]] = []
+        self._lifted_ids: set[int] = set()
+        self._closure_ids: set[int] = set()
+        self._index_by_input_id: dict[int, int] = {}
+        self._index_by_tracer_id: dict[int, int] = {}
+
+    def argument(self, value: Any) -> Any:
+        """What the function receives instead of this argument."""
+        if isinstance(value, Tensor):
+            tracer = self._new_tracer(value, self.bindings.unbind_shape(value.shape))
+            tracer.__dict__ = vars(value)
+            return tracer
+        if isinstance(value, UOp):
+            return self.bindings.unbind(value)
+        has_inputs = any(isinstance(leaf, Tensor | UOp) for leaf in leaves_of(value))
+        return map_leaves(self.argument, value) if has_inputs else value
+
+    def lift(self, real: Tensor) -> None:
+        """Makes an extra argument of a tensor that the function will find in an object."""
+        self.argument(real)
+        self._lifted_ids.add(id(real))
+
+    def tracer_for(self, real: Tensor) -> Tensor:
+        """The tracer for a tensor that the function did not receive as an argument."""
+        if (key := id(real)) not in self._closure_ids and key not in self._lifted_ids:
+            is_separate = key in self._index_by_input_id or id(real._parent) in self._lifted_ids
+            if is_separate or real._parent is None or real._view is None:
+                self._new_tracer(real, real.shape)
+            else:
+                tracer = self.tracer_for(real._parent)._new_view(real._view, real._detached)
+                self._add_input(real, tracer, real._node)
+                if real._detached:  # It has no elements of its own, but it has its own tape.
+                    unused = buffer(None, real.shape, real.dtype)
+                    self.tape_leaves[len(self.inputs) - 1] = unused, tracer._node
+            self._closure_ids.add(key)
+            self.implicit_inputs.append(ImplicitInput(weakref.ref(real), 0, tensor_traits(real)))
+        return self.tracers[self._index_by_input_id[key]]
+
+    def _new_tracer(self, real: Tensor, shape: Shape) -> Tensor:
+        index = len(self.inputs)
+        if (first := self._index_by_input_id.get(id(real))) is not None:
+            self.duplicates[index] = first
+            self.inputs.append(real)
+            self.tracers.append(self.tracers[first])
+        else:
+            placeholder = self.placeholders[index] = buffer(None, shape, real.dtype)
+            self._add_input(real, real._wrap(placeholder, owns_buffer=True), real._grad_owner._node)
+            self.tape_leaves[index] = placeholder, self.tracers[index]._node
+        return self.tracers[index]
+
+    def _add_input(self, real: Tensor, tracer: Tensor, history: GradNode | None) -> None:
+        if history is not None:
+            tracer._set_grad_node(leaf := GradNode())
+            leaf.tracked = history.tracked
+        tracer._requires_grad = real._requires_grad
+        self._index_by_tracer_id[id(tracer)] = self._index_by_input_id[id(real)] = len(self.inputs)
+        self.inputs.append(real)
+        self.tracers.append(tracer)
+
+    def index_of(self, tracer: Tensor | None) -> int | None:
+        return self._index_by_tracer_id.get(id(tracer))
+
+    def note(self, indices: set[int], tensor: Tensor) -> None:
+        """Adds a tensor to one of this trace's sets, if it is the tracer of an input."""
+        if (index := self.index_of(tensor)) is not None:
+            indices.add(index)
+
+    def fetch_grad(self, tracer: Tensor) -> None:
+        """Before a tracer's `.grad` is first used, makes an input of the real tensor's `.grad`."""
+        index = self.index_of(tracer)
+        if index is None or index in self.grads_set or index in self.grad_was_none:
+            return
+        grad = self.inputs[index]._grad
+        self.grad_was_none[index] = not isinstance(grad, Tensor)
+        if isinstance(grad, Tensor):
+            tracer._grad = self._new_tracer(grad, self.bindings.unbind_shape(grad.shape))
+            self.implicit_inputs.append(ImplicitInput(None, index, tensor_traits(grad)))
+
+    def with_real_strides(self, base: Tensor, view: UOp) -> UOp:
+        """`view` of `base`. A tracer is dense, so this gives it the strides of the real input."""
+        if (index := self.index_of(base)) is None:
+            return view
+        if index not in self.strides:
+            self.strides[index] = strides_key(self.inputs[index], self.bindings)
+        if (strides := self.strides[index]) is DENSE:
+            return view
+        return dag.apply_view(view, layout.strided_hole(self.placeholders[index], strides))
+
+    def note_copy(self, test: layout.LayoutTest, view: UOp, source: Tensor, copy: Tensor) -> None:
+        """Notes a copy that would have been a view, had the Variables made `view` pass the test."""
+        self._copies.append((test, view, {x._storage: x._storage.value for x in (source, copy)}))
+
+    def observable_copies(self) -> list[tuple[layout.LayoutTest, UOp]]:
+        """The noted copies that differ from views, because one side was written to afterwards."""
+        return [
+            (test, view)
+            for test, view, values in self._copies
+            if any(storage.value is not value for storage, value in values.items())
+        ]
+
+    def finish(self, collect_garbage: bool) -> list[Tensor]:
+        """Turns the tensors that escaped from the function into ordinary ones, and returns them."""
+        self._attach_tracers_to_inputs()
+        self.tracers, self._copies = [], []
+        if collect_garbage and any(ref() is not None for ref in self.created):
+            gc.collect()
+        if not (escaped := [tensor for ref in self.created if (tensor := ref()) is not None]):
+            return []
+        actual = dict(self.bindings)
+        for index, placeholder in self.placeholders.items():
+            actual[placeholder] = self.inputs[index]._read()[0]
+        bases = [tensor for tensor in escaped if tensor._parent is None]
+        values = substitute([base._storage.value for base in bases], actual)
+        for base, value in zip(bases, values, strict=True):
+            base._storage.value, base._storage.undo_log = value, ()
+            base._storage.note_change()
+        for tensor in escaped:
+            tensor._trace = None
+            if tensor._view is not None:
+                tensor._view = self.bindings.bind(tensor._view)
+            if tensor._node is not None and not tensor._node.is_leaf:  # Drops its tape.
+                roots = [tensor._node, *[real._grad_owner._node for real in self.inputs]]
+                tensor._set_grad_node(GradNode(live_leaves(roots)))
+        return escaped
+
+    def _attach_tracers_to_inputs(self) -> None:
+        """Makes the tracers, and the views of them, views of the real inputs."""
+        for ref in self.created:
+            if (tensor := ref()) is None:
+                continue
+            if (index := self.index_of(tensor)) is not None:
+                tensor._node = tensor._grad = tensor._requires_grad = None
+                tensor._detached = False
+                tensor._storage.note_change()
+                tensor._attach(self.inputs[index], dag.hole(tensor.shape, tensor.dtype))
+            elif tensor._parent is not None and tensor._view is not None:
+                index = self.index_of(tensor._parent)
+                parent = tensor._parent if index is None else self.inputs[index]
+                tensor._attach(parent, tensor._view)
+
+    def forbid_host_calls_in(self, escaped: list[Tensor]) -> None:
+        """Escaped tensors are computed apart from the plan, but a host call must run only once."""
+        received = {host_call.received for host_call in self.host_calls}
+        if received and not received.isdisjoint(toposort([t._storage.value for t in escaped])):
+            raise JitError(
+                "a jitted function cannot store away a tensor that comes from a collective "
+                "operation: return it, or assign it to a tensor that exists"
+            )
+
+    def take_inputs(self) -> list[Tensor]:
+        """Gives up the real inputs, so that caching this trace does not keep them alive."""
+        inputs, self.inputs, self.created = self.inputs, [], []
+        return inputs
