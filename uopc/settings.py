@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     tuning: str = ""
     dump: str = ""
     find_nan: bool = False
+    dynamic: bool = True
 
 
 def _count(value: Any) -> int:
@@ -71,6 +72,7 @@ _SPECS = {
     "BEAM_SECONDS": _Spec("beam_seconds", _seconds, "a number of seconds, 0 or more"),
     "DEBUG": _Spec("debug", _count, "a whole number, 0 or more"),
     "DUMP": _Spec("dump", os.fspath, "a folder"),
+    "DYNAMIC": _Spec("dynamic", _switch, "0 or 1"),
     "FIND_NAN": _Spec("find_nan", _switch, "0 or 1"),
     "NOOPT": _Spec("noopt", _switch, "0 or 1"),
     "THREADS": _Spec("threads", _count, "a whole number, 0 or more"),

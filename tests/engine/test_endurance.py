@@ -16,7 +16,7 @@ import pytest
 
 from bench import endurance
 from uopc import Context, GlobalCounters, Tensor, jit, tuning
-from uopc.engine import compile, plan, storage
+from uopc.engine import compile, plan_cache, storage
 from uopc.engine.autotune.client import stop_worker
 from uopc.graph import Program
 from uopc.nn.state import safe_load, safe_save
@@ -258,9 +258,11 @@ def test_jitted_steps_leave_nothing_behind():
 
 
 def test_distinct_kernels_leave_only_their_names_behind(monkeypatch):
-    monkeypatch.setattr(plan, "_plans", LRUCache(4))
+    for name in "_plans", "_by_sharing_graph", "_families":
+        monkeypatch.setattr(plan_cache, name, LRUCache(4))
     monkeypatch.setattr(compile, "_loaded", LRUCache(4))
-    objects, nbytes = growth(endurance.kernels(first=5000), 30)
+    with Context(DYNAMIC=0):
+        objects, nbytes = growth(endurance.kernels(first=5000), 30)
     assert (objects < 30 * 10, nbytes) == (True, 0)
 
 

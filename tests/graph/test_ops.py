@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from uopc import Context, Tensor, nn
+from uopc import Context, GlobalCounters, Tensor, nn
 from uopc.graph import Executor, Program, RuntimeConfig, registry
 
 RNG = np.random.default_rng(0)
@@ -196,4 +196,6 @@ def test_a_size_that_varies_counts_by_its_value_and_not_its_bound(op, shapes, at
     fixed = Executor(program, varying.config, params=params)
     for got, wanted in zip(*(results(e, A=3, B=5, C=2) for e in (varying, fixed)), strict=True):
         np.testing.assert_allclose(got, wanted, 1e-4, 1e-5, strict=True)
-    assert varying._compiled["f"]._buckets._bounds
+    compiled = GlobalCounters.compile_count
+    results(varying, A=4, B=7, C=3)
+    assert GlobalCounters.compile_count == compiled

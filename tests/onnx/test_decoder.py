@@ -185,7 +185,8 @@ def test_what_observes_the_cache_is_declined_and_right(name):
     parts, reason = OBSERVERS[name]
     with pytest.warns(UserWarning, match=reason):
         decoder = decode(model(**parts), (2, 1, 1))
-    assert list(decoder.declined) == ["prefill", "step"]
+    # The window drops nothing while it is longer than the tokens so far.
+    assert list(decoder.declined) == ["prefill", "step"][name == "a window" :]
 
 
 @pytest.mark.parametrize(("test", "phase"), [("Greater", "prefill"), ("Equal", "step")])

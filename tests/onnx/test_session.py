@@ -203,7 +203,7 @@ def test_a_size_that_varies_counts_by_its_value(node, shapes):
         np.testing.assert_allclose(session.run(None, feeds)[0], wanted, 1e-5, 1e-5)
 
 
-def test_a_plan_is_split_once_where_shapes_depend_on_data(replays):
+def test_one_plan_serves_shapes_that_depend_on_data(replays):
     text = """g (float[2, 6] x, int64[2] half) => (y, z) {
         shape = Add(half, half)
         y = Reshape(x, shape)
@@ -211,10 +211,10 @@ def test_a_plan_is_split_once_where_shapes_depend_on_data(replays):
         z = Reshape(n, shape)
     }"""
     session = onnx.InferenceSession(model := model_of(text))
-    for half in [1, 3], [3, 1], [1, 3]:
+    for half in [1, 3], [3, 1]:
         before, compiled = len(replays), GlobalCounters.compile_count
         assert_right(model, session, x=normal(2, 6), half=np.int64(half))
-    assert (len(replays) - before, GlobalCounters.compile_count) == (2, compiled)
+    assert (len(replays) - before, GlobalCounters.compile_count) == (1, compiled)
 
 
 def test_work_on_weights_is_done_once():

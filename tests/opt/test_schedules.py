@@ -14,7 +14,7 @@ from uopc import Tensor, Variable, dtypes, tuning
 from uopc.codegen.cpu import access, blocks
 from uopc.engine.backend import backend_for
 from uopc.engine.compile import build
-from uopc.ir.kernel import length_of
+from uopc.ir.symbolic import evaluate
 from uopc.opt import Opt, OptError, OptOps, Scheduler, Target
 from uopc.opt.heuristics import heuristic
 from uopc.params.cpu import CPU
@@ -26,8 +26,12 @@ SIZES = st.sampled_from([2, 3, 5, 8, 13, 16, 24, 37])
 empty = Tensor.empty
 
 
-def _symbolic(most):
-    return Variable("n", 1, most).bind(1)
+def _symbolic(most, name="n"):
+    return Variable(name, 1, most).bind(most)
+
+
+def _all_symbolic(*sizes):
+    return [_symbolic(size, f"n{number}") for number, size in enumerate(sizes)]
 
 
 def _convolution_gradient(a, b, c, of):
@@ -73,6 +77,14 @@ PROGRAMS = {
         0, empty(c, b, dtype=dtypes.int32), empty(c, b), "sum"
     ),
 }
+for _name in "product", "transposed product", "softmax", "attention", "reduction", "scan", "gather":
+    PROGRAMS[f"{_name} of any sizes"] = lambda a, b, c, name=_name: PROGRAMS[name](
+        *_all_symbolic(a, b), c if name in ("attention", "gather") else _symbolic(c)
+    )
+for _name in "convolution", "depthwise", "pool":
+    PROGRAMS[f"{_name} of any sizes"] = lambda a, b, c, name=_name: PROGRAMS[name](
+        *_all_symbolic(a, b), c
+    )
 SPLITS = [OptOps.UPCAST, OptOps.UPCAST, OptOps.UNROLL, OptOps.LANES, OptOps.TILE, OptOps.THREAD]
 AXES = st.integers(0, 99)
 OPTS = st.one_of(
@@ -89,15 +101,16 @@ OPTS = st.one_of(
 
 def _run_between_forbidden_pages(s):
     """Each buffer touches the page before it, then after it. A stray access ends the process."""
-    kernel = s.ast
-    buffers = [between_guard_pages(length_of(x) * x.dtype.itemsize) for x in kernel.params]
-    spans = [addresses for _, addresses in buffers]
-    compiled = build(s)
+    kernel, compiled = s.ast, build(s)
     launcher = backend_for(s.target).load(compiled.code, compiled.entry)
-    arguments = tuple(Argument(n, 0) for n in range(len(spans) + len(kernel.scalars)))
+    arguments = tuple(Argument(n, 0) for n in range(len(kernel.params) + len(kernel.scalars)))
     launches = CpuLaunchList([launcher(arguments)], threads=1)
-    for side in 0, 1:
-        launches.run([span[side] for span in spans] + [var.arg.high for var in kernel.scalars])
+    for share in (0, 0.4, 1) if kernel.scalars else (1,):
+        values = {x: x.arg.low + int(share * (x.arg.high - x.arg.low)) for x in kernel.scalars}
+        sizes = [evaluate(x.shape[0], values) * x.dtype.itemsize for x in kernel.params]
+        buffers = [between_guard_pages(nbytes) for nbytes in sizes]
+        for side in 0, 1:
+            launches.run([addresses[side] for _, addresses in buffers] + [*values.values()])
 
 
 @given(

@@ -19,7 +19,6 @@ import torch
 from uopc import Tensor, Variable, jit
 from uopc.errors import JitError
 from uopc.ir.symbolic import evaluate
-from uopc.tensor.pad_to_bound import with_equal_shape
 
 NAN, INF = math.nan, math.inf
 SINGLE, DOUBLE, HALVES = ("float32",), ("float64",), ("float16", "bfloat16")
@@ -127,7 +126,7 @@ def _symbolic(x, fixed_axis=None):
     shape = [Variable(f"n{n}", 1, n + 3).bind(n) if n > 1 else n for n in x.shape]
     if fixed_axis is not None:
         shape[fixed_axis] = x.shape[fixed_axis]
-    return with_equal_shape(x.detach().clone(), tuple(shape)).requires_grad_(x.requires_grad)
+    return x.detach()._relabelled(tuple(shape)).clone().realize().requires_grad_(x.requires_grad)
 
 
 def _gradients(results, peers, inputs, peer_inputs, rng):
@@ -136,7 +135,7 @@ def _gradients(results, peers, inputs, peer_inputs, rng):
     for result, peer in zip(results, peers, strict=True):
         if peer.requires_grad:
             weight = torch.tensor(rng.uniform(0.5, 1.5, tuple(peer.shape))).to(peer.dtype)
-            own_weight = with_equal_shape(Tensor(weight), result.shape)
+            own_weight = Tensor(weight)._relabelled(result.shape)
             part, peer_part = (result * own_weight).sum(), (peer * weight).sum()
             total = part if total is None else total + part
             peer_total = peer_part if peer_total is None else peer_total + peer_part

@@ -58,7 +58,7 @@ MISTAKES = [
     (bool, ShapeError, "bool: expected exactly one element"),
     (lambda x: len(x.sum()), TypeError, "0-d"),
     (lambda x: x.to("TPU"), DeviceError, "no device 'TPU'"),
-    (jit(lambda x: x[x > 0]), JitError, "cannot read"),
+    (jit(lambda x: x.tolist()), JitError, "cannot read"),
     (lambda _: Tensor([[1], [2, 3]]), ShapeError, "unequal lengths"),
     (lambda _: Tensor("text"), DTypeError, "got str"),
     (lambda _: Tensor([1, None]), DTypeError, "got NoneType"),

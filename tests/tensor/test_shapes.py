@@ -179,7 +179,7 @@ def test_the_gradient_of_a_symbolic_slice():
 def test_operations_without_symbolic_sizes_say_so():
     n = Variable("n", 1, 4).bind(2)
     x = Tensor.ones(n)
-    for attempt in (Tensor.ones(n, n).qr, Tensor.ones(n, n).diagonal, lambda: len(x)):
+    for attempt in (Tensor.ones(n, n).qr, lambda: len(x)):
         with pytest.raises(ShapeError, match="Variable"):
             attempt()
     with pytest.raises(IndexError, match="n = 2 is out of range"):

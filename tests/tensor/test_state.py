@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from uopc import Device, Tensor, dtypes
+from uopc import Context, Device, Tensor, dtypes
 
 GRID = np.arange(36, dtype=np.float32).reshape(6, 6)
 
@@ -215,5 +215,6 @@ def test_an_interrupt_anywhere_in_a_realize_loses_nothing():
 def test_an_interrupt_while_compiling_loses_nothing(calls):
     x = Tensor(np.ones((calls, 3), np.float32))
     x += x.softmax(0).sum(0)
-    assert interrupted(x.realize, calls)
+    with Context(DYNAMIC=0):
+        assert interrupted(x.realize, calls)
     np.testing.assert_allclose(x, np.full((calls, 3), 2), 1e-5)

@@ -4,7 +4,15 @@ from uopc.codegen.elementary import EXPAND_ELEMENTARY
 from uopc.dtype import INDEX, dtypes
 from uopc.ir import symbolic as sym
 from uopc.ir.contraction import contraction_in_kernel
-from uopc.ir.kernel import Kernel, make_range, own_ranges, replace_ranges, size_of, store, unused_id
+from uopc.ir.kernel import (
+    Kernel,
+    make_range,
+    own_ranges,
+    replace_ranges,
+    store,
+    trip_count,
+    unused_id,
+)
 from uopc.ir.ops import ELEMENTWISE, AxisType, Combine, Ops
 from uopc.ir.rewrite import Pattern, Rules, any_, rewrite
 from uopc.ir.uop import UOp
@@ -44,10 +52,10 @@ def _split_long_sums(kernel: Kernel) -> Kernel:
     """Splits each long loop of a sum in two. Lowering gives the inner one a partial sum."""
     ast, order = kernel.ast, list(kernel.order)
     for rng in [r for block in kernel.blocks if is_float_sum(block) for r in own_ranges(block)]:
-        size, longest = size_of(rng), max_sum_length(kernel.owners[rng])
-        if size > longest and rng.arg.type is not AxisType.GROUP_REDUCE:
+        size, longest = trip_count(rng), max_sum_length(kernel.owners[rng])
+        if rng.high >= longest and rng.arg.type is not AxisType.GROUP_REDUCE:
             chunk = longest // 2
-            outer = make_range(rng.arg._replace(size=-(-size // chunk)))
+            outer = make_range(rng.arg, sym.ceildiv(size, chunk))
             inner = make_range(rng.arg._replace(id=unused_id(order), size=chunk))
             value = sym.add(sym.mul(outer, chunk), inner)
             ast = replace_ranges(ast, {rng: value}, {rng: (outer, inner)}, sym.sub(value, size))
@@ -133,7 +141,7 @@ def truncate_floats_as_x86_does(cast: UOp, x: UOp) -> UOp:
 
 @rule(Pattern({Ops.IDIV, Ops.MOD}, any_("x"), any_("y"), name="node"))
 def divide_without_trapping(node: UOp, x: UOp, y: UOp) -> UOp | None:
-    if node.dtype is INDEX and (y.low > 0 or min(x.low, y.low) >= 0):
+    if node.dtype is INDEX and (y.low > 0 or min(x.low, y.low) >= 0 or sym.is_size(node)):
         return None
     if node.dtype in (INDEX, dtypes.bool):
         return x.cast(dtypes.int64).alu(node.op, y.cast(dtypes.int64)).cast(node.dtype)

@@ -8,13 +8,14 @@ from uopc.dtype import INDEX, DType, dtypes
 from uopc.ir import symbolic as sym
 from uopc.ir.kernel import Kernel, is_unrolled
 from uopc.ir.ops import Ops
-from uopc.ir.uop import UOp
+from uopc.ir.uop import Dim, UOp
 
 
 class ExpressionLowering(ABC):
     def __init__(self, kernel: Kernel, emit: Emitter) -> None:
         self.kernel, self.emit = kernel, emit
         self._unrolled: dict[UOp, tuple[UOp, ...]] = {}
+        self._top = Scope(emit.top)
 
     @abstractmethod
     def load(self, node: UOp, scope: Scope, at: Position) -> SsaValue: ...
@@ -38,13 +39,16 @@ class ExpressionLowering(ABC):
             node = stack[-1]
             key = (node, *[at[rng] for rng in unrolled_in(node)])
             if (value := values.get(key)) is None:
-                operands = () if node.op in (Ops.LOAD, Ops.FOLD) else node.src
+                operands = () if node.op in (Ops.LOAD, Ops.FOLD, Ops.RANGE) else node.src
                 if missing := [source for source in operands if source not in done]:
                     stack += missing[::-1]
                     continue
                 value = values[key] = self._compute(node, [done[s] for s in operands], scope, at)
             done[stack.pop()] = value
         return done[root]
+
+    def size(self, size: Dim) -> SsaValue:
+        return self.value(sym.as_uop(size), self._top, {})
 
     def _compute(self, node: UOp, src: list[SsaValue], scope: Scope, at: Position) -> SsaValue:
         op, emit = node.op, self.emit
@@ -75,16 +79,25 @@ class ExpressionLowering(ABC):
         return self.emit.alu(node.op, *src, dtype=dtype, arg=node.arg)
 
     def divide(self, node: UOp, x: SsaValue, y: SsaValue) -> SsaValue:
-        """Floored IDIV or MOD. `decompose` leaves only those of indices, with a divisor >= 0."""
+        """Floored IDIV or MOD. `decompose` leaves those of sizes, and of indices by one >= 0."""
         emit = self.emit
-        zero, one = emit.const(0, x.dtype), emit.const(1, x.dtype)
+        one = emit.const(1, x.dtype)
+        if node.rhs.low <= 0 and not node.ranges:  # Unlike an index, a size may be divided by 0.
+            sign = emit.alu(Ops.MAX, emit.alu(Ops.MIN, y, one), emit.const(-1, x.dtype))
+            x, y = (emit.alu(Ops.MUL, operand, sign) for operand in (x, y))
+            result = self._floored(node.op, x, emit.alu(Ops.MAX, y, one), may_be_negative=True)
+            return result if node.op is Ops.IDIV else emit.alu(Ops.MUL, result, sign)
         divisor = y if node.rhs.low > 0 else emit.alu(Ops.MAX, y, one)
+        return self._floored(node.op, x, divisor, node.lhs.low < 0)
+
+    def _floored(self, op: Ops, x: SsaValue, divisor: SsaValue, may_be_negative: bool) -> SsaValue:
+        emit, zero = self.emit, self.emit.const(0, x.dtype)
         quotient = emit.alu(Ops.QUOT, x, divisor)
-        if node.lhs.low < 0:
+        if may_be_negative:
             remainder = emit.alu(Ops.SUB, x, emit.alu(Ops.MUL, quotient, divisor))
             rounded_up = emit.cast(emit.alu(Ops.CMPLT, remainder, zero), x.dtype)
             quotient = emit.alu(Ops.SUB, quotient, rounded_up)
-        if node.op is Ops.IDIV:
+        if op is Ops.IDIV:
             return quotient
         return emit.alu(Ops.SUB, x, emit.alu(Ops.MUL, quotient, divisor))
 

@@ -9,7 +9,7 @@ from uopc.codegen.expressions import ExpressionLowering
 from uopc.codegen.scope import Scope
 from uopc.codegen.ssa import SsaValue
 from uopc.ir import symbolic as sym
-from uopc.ir.kernel import size_of, volume
+from uopc.ir.kernel import max_volume, trip_count
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
 
@@ -48,7 +48,7 @@ class LoopLowering(ExpressionLowering):
         emit, (loop, *inner) = self.emit, loops
 
         def iteration(scope: Scope, carried: Carried) -> Carried:
-            if not partial_sums or volume(inner) < MIN_PARTIAL_SUM:
+            if not partial_sums or max_volume(inner) < MIN_PARTIAL_SUM:
                 return self.nest(inner, guards, scope, carried, body, partial_sums)
             zeros = [emit.const(0, value.dtype, value.lanes) for value in carried]
             parts = self.nest(inner, guards, scope, zeros, body, partial_sums)
@@ -69,7 +69,7 @@ class LoopLowering(ExpressionLowering):
 
     def bounds(self, loop: UOp) -> Bounds:
         """Those of the whole loop, before any guard narrows them."""
-        return self.emit.const(0), self.emit.const(size_of(loop))
+        return self.emit.const(0), self.size(trip_count(loop))
 
     def borders(self, loop: UOp, scope: Scope) -> list[UOp]:
         """Conditions that `loop` is also peeled for. Unlike guards, they skip no iteration."""
@@ -83,7 +83,7 @@ class LoopLowering(ExpressionLowering):
             """The iterations from `start` to `stop` in which a guard holds, given `inner`."""
             weight, rest = terms.weight, sym.add(terms.outer, inner)
             if weight > 0:
-                if (limit := sym.floordiv(sym.sub(weight - 1, rest), weight)).low >= size_of(loop):
+                if (limit := sym.floordiv(sym.sub(weight - 1, rest), weight)).low > loop.high:
                     return start, stop
                 return start, emit.alu(Ops.MIN, stop, self.value(limit, scope, {}))
             if (first := sym.add(sym.floordiv(rest, -weight), 1)).high <= 0:
@@ -93,7 +93,7 @@ class LoopLowering(ExpressionLowering):
         proved: dict[UOp, int | None] = {}
         tails: list[GuardTerms] = []
         for terms in _linear_in(loop, guards, scope):  # Skip where it fails for every `inner`.
-            start, stop = narrowed(start, stop, terms, terms.inner.low)
+            start, stop = narrowed(start, stop, terms, sym.least(terms.inner))
             if terms.inner is sym.ZERO:
                 proved[terms.guard] = None
             elif not self.kernel.loops_among(terms.inner.counters):
@@ -103,7 +103,7 @@ class LoopLowering(ExpressionLowering):
 
         first, last = start, stop
         for terms in peeled:  # In the middle it holds for every `inner`.
-            first, last = narrowed(first, last, terms, terms.inner.high)
+            first, last = narrowed(first, last, terms, sym.most(terms.inner))
         if first is not start:
             first = emit.alu(Ops.MIN, first, stop)
         if last is not stop or first is not start:

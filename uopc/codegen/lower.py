@@ -29,7 +29,7 @@ from uopc.codegen.loops import Carried, LoopLowering
 from uopc.codegen.scope import InMemory, InRegisters, Location, Position, Scope, positions
 from uopc.codegen.ssa import SsaOp, SsaValue
 from uopc.ir.dag import identity
-from uopc.ir.kernel import body_of, is_unrolled, length_of, own_guards, own_ranges, volume
+from uopc.ir.kernel import body_of, is_unrolled, max_volume, own_guards, own_ranges
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
 
@@ -96,7 +96,7 @@ class BlockLowering(LoopLowering):
         """The memory that a LOAD or a STORE touches."""
         if (buffer := access.buffer).op is Ops.PARAM:
             pointer = self.emit.pure(SsaOp.BUFFER, buffer.dtype, 1, (), buffer.arg.number)
-            return Location(pointer, access.index, length_of(buffer))
+            return Location(pointer, access.index, buffer.shape[0])
         stage = self.result(buffer, scope)
         assert isinstance(stage, InMemory)
         return stage.locate(access.index)
@@ -123,7 +123,7 @@ class BlockLowering(LoopLowering):
             return accumulators
 
         initial = [self.identity(fold, fold.arg.op)] * len(slots)
-        partial_sums = is_float_sum(fold) and volume(loops) > max_sum_length(fold)
+        partial_sums = is_float_sum(fold) and max_volume(loops) > max_sum_length(fold)
         final = self.nest(loops, self.guards_of(fold), scope, initial, body, partial_sums)
         count = len(parallel)
         return [self.combine(fold, final[i : i + count]) for i in range(0, len(final), count)]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from uopc.codegen.ssa import Region, SsaValue
 from uopc.ir.kernel import size_of
 from uopc.ir.stage_layout import StageLayout
-from uopc.ir.uop import UOp
+from uopc.ir.symbolic import is_within
+from uopc.ir.uop import Dim, UOp
 
 Position = dict[UOp, int]  # An index along each unrolled axis: one copy of the unrolled code.
 InRegisters = dict[tuple[int, ...], SsaValue]  # A FOLD's results, by the values of a Position.
@@ -26,11 +27,11 @@ class Location(NamedTuple):
 
     pointer: SsaValue
     offset: UOp
-    length: int
+    length: Dim
 
     @property
     def is_in_bounds(self) -> bool:
-        return self.offset.low >= 0 and self.offset.high < self.length
+        return is_within(self.offset, self.length)
 
 
 class InMemory(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from uopc.dtype import DType, Number, convert, dtypes
 from uopc.ir.ops import COMPARISONS, FastEnum, Ops
+from uopc.ir.uop import Dim
 
 
 class SsaOp(FastEnum):
@@ -19,7 +20,7 @@ class SsaOp(FastEnum):
     BUFFER = auto()  # arg: its position among the arguments. A pointer has the type it points to.
     SCALAR = auto()  # arg: its position among the arguments.
     TASK = auto()  # The number of this task on a CPU, or of this thread block on a GPU.
-    SCRATCH = auto()  # A pointer into the task's scratch memory. arg: the offset in bytes.
+    SCRATCH = auto()  # (offset[, a thread block's share]), in bytes: a pointer to scratch memory.
     PHI = auto()  # Defined by a Loop: its counter, a value that it carries, or a result.
     ADDRESS = auto()  # (pointer, offset in elements). A vector of offsets gives one of pointers.
     LOAD = auto()  # (pointer[, mask]): 0 where the mask is false.
@@ -83,8 +84,8 @@ class Loop(NamedTuple):
 class SsaKernel(NamedTuple):
     name: str
     body: Region
-    tasks: int
-    scratch_bytes: int
+    tasks: Dim  # On a CPU, always a number.
+    scratch_bytes: Dim
 
 
 def live_values(body: Region) -> set[SsaValue]:

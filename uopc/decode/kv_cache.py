@@ -3,9 +3,21 @@
 from dataclasses import dataclass
 
 from uopc.ir import symbolic
-from uopc.ir.uop import Dim, Shape
+from uopc.ir.uop import Dim, Shape, UOp
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import replace_axis
+
+# What the heuristics assume. Plans are made before the lengths are known, and serve any.
+_TYPICAL_CACHE, _TYPICAL_PROMPT = 257, 129
+
+
+def cache_length(name: str, capacity: int) -> UOp:
+    """A variable for the number of tokens in a cache, before the next are added."""
+    return symbolic.variable(name, 0, capacity - 1, min(_TYPICAL_CACHE, capacity - 1))
+
+
+def prompt_length(name: str, least: int, most: int) -> UOp:
+    return symbolic.variable(name, least, most, min(_TYPICAL_PROMPT, most))
 
 
 @dataclass(frozen=True)
@@ -25,7 +37,6 @@ class KVCache:
         return replace_axis(self.buffer.shape, self.axis, self.length)
 
     def view(self, start: Dim, stop: Dim) -> Tensor:
-        """Raises a ShapeError unless the range is in bounds for every value of its Variables."""
         ranges = [(start, stop) if axis == self.axis else None for axis in range(self.buffer.ndim)]
         return self.buffer.shrink(ranges)
 

@@ -9,7 +9,7 @@ from uopc import nn
 from uopc.distributed.collectives import all_gather, all_reduce, broadcast
 from uopc.distributed.world import WORLD, rank, size
 from uopc.errors import ArgumentError
-from uopc.ir.uop import capacity
+from uopc.ir.symbolic import elements
 from uopc.nn.files import FileName
 from uopc.nn.norms import all_but_channels, by_channel
 from uopc.nn.optim.optimizers import Optimizer, OptimizerGroup
@@ -55,7 +55,7 @@ def _buckets(
         for param, grad in reversed(grads):
             if (grad.dtype, grad.device) == (dtype, device):
                 bucket.append((param, grad))
-                if (filled := filled + capacity(grad.shape) * dtype.itemsize) >= bucket_bytes:
+                if (filled := filled + elements(grad.shape) * dtype.itemsize) >= bucket_bytes:
                     yield bucket
                     bucket, filled = [], 0
         if bucket:
@@ -65,7 +65,7 @@ def _buckets(
 def _average(bucket: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Replaces each parameter's gradient by its mean over the ranks, in one collective."""
     params, grads = zip(*bucket, strict=True)
-    offsets = [0, *itertools.accumulate(capacity(grad.shape) for grad in grads)]
+    offsets = [0, *itertools.accumulate(elements(grad.shape) for grad in grads)]
     spans = [slice(start, stop) for start, stop in itertools.pairwise(offsets)]
     joined = Tensor.empty(offsets[-1], dtype=grads[0].dtype, device=grads[0].device)
     for grad, span in zip(grads, spans, strict=True):  # Not `cat`: each kernel keeps its own loops.

@@ -1,18 +1,26 @@
-"""Packs a plan's temporaries into one allocation, reusing the space of dead ones."""
+"""Packs a plan's temporaries into one allocation, reusing the space of dead ones.
 
+Those of fixed sizes get their offsets once. Those of symbolic sizes are put in *bins*, which each
+hold one temporary at a time. A run makes each bin as large as the largest of its temporaries.
+"""
+
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
+from uopc.ir import symbolic as sym
+from uopc.ir.uop import Dim, upper
 from uopc.target import CACHE_LINE_BYTES, PAGE_BYTES
 
 Key = TypeVar("Key")
+_STAGGER_LINES = 5  # After a large buffer, so that equal indices in two use different cache sets.
 
 
 class Lifetime(NamedTuple):
     first_step: int
     last_step: int
-    nbytes: int
+    nbytes: Dim
 
 
 def pack(lifetimes: Mapping[Key, Lifetime], alignment: int = 1) -> tuple[dict[Key, int], int]:
@@ -22,7 +30,7 @@ def pack(lifetimes: Mapping[Key, Lifetime], alignment: int = 1) -> tuple[dict[Ke
         born[life.first_step].append(key)
         dying[life.last_step].append(key)
     line = max(alignment, CACHE_LINE_BYTES)
-    sizes = {key: _padded(life.nbytes, line) for key, life in lifetimes.items()}
+    sizes = {key: _padded(upper(life.nbytes), line) for key, life in lifetimes.items()}
     offsets: dict[Key, int] = {}
     gaps: list[range] = []  # In order of address.
     end = 0
@@ -40,9 +48,35 @@ def pack(lifetimes: Mapping[Key, Lifetime], alignment: int = 1) -> tuple[dict[Ke
     return offsets, end
 
 
+def pack_in_bins(
+    lifetimes: Mapping[Key, Lifetime], alignment: int = 1
+) -> tuple[dict[Key, int], list[Dim]]:
+    """The number of each temporary's bin, and the bytes of each bin."""
+    numbers: dict[Key, int] = {}
+    contents: list[dict[Dim, None]] = []  # The different sizes in each bin.
+    free_after: list[int] = []
+    for key, (first, last, nbytes) in sorted(
+        lifetimes.items(), key=lambda item: item[1].first_step
+    ):
+        spare = {
+            number: max(map(sym.estimate, contents[number])) - sym.estimate(nbytes)
+            for number, step in enumerate(free_after)
+            if step < first
+        }
+        # One that has held this very size, else the smallest that fits, else the largest.
+        merit = {n: (nbytes not in contents[n], room < 0, abs(room)) for n, room in spare.items()}
+        number = numbers[key] = min(merit, key=merit.__getitem__, default=len(contents))
+        if number == len(contents):
+            contents.append({})
+            free_after.append(last)
+        contents[number][nbytes], free_after[number] = None, last
+    line = max(alignment, CACHE_LINE_BYTES)
+    lines = [sym.ceildiv(functools.reduce(sym.maximum, sizes), line) for sizes in contents]
+    return numbers, [sym.as_dim((count + _STAGGER_LINES) * line) for count in lines]
+
+
 def _padded(nbytes: int, line: int) -> int:
-    """Large buffers get five more lines, so that equal indices in them use different cache sets."""
-    return nbytes + -nbytes % line + (5 * line if nbytes >= PAGE_BYTES else 0)
+    return nbytes + -nbytes % line + (_STAGGER_LINES * line if nbytes >= PAGE_BYTES else 0)
 
 
 def _coalesced(gaps: list[range]) -> list[range]:

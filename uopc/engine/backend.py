@@ -13,7 +13,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from uopc import settings
+from uopc.engine.dynamic import formula_of
 from uopc.ir.kernel import Kernel
+from uopc.ir.uop import upper
 from uopc.runtime.cpu import llvm
 from uopc.runtime.cpu.launch import CpuLaunch, CpuLaunchList
 from uopc.runtime.cpu.roofline import Roofline, measure_roofline
@@ -91,7 +93,9 @@ class CpuBackend(Backend):
         from uopc.codegen.cpu import lower, render, symbol_for
 
         ssa = lower(kernel, converts_float16(self.target))
-        entry = EntryPoint(symbol_for(ssa.name), (ssa.tasks,), scratch_bytes=ssa.scratch_bytes)
+        entry = EntryPoint(
+            symbol_for(ssa.name), (upper(ssa.tasks),), (), 0, formula_of(ssa.scratch_bytes)
+        )
         return RenderedKernel(ssa.name, render(ssa), entry)
 
     def compiler_version(self) -> str:
@@ -106,6 +110,7 @@ class CpuBackend(Backend):
 
     def load(self, code: bytes, entry: EntryPoint) -> Launcher:
         library, (tasks,) = llvm.Library(code, [entry.symbol]), entry.grid
+        assert isinstance(tasks, int)
         symbol, scratch = entry.symbol, entry.scratch_bytes
         return lambda arguments: CpuLaunch(library.address(symbol), tasks, scratch, arguments)
 
@@ -138,7 +143,12 @@ class CudaBackend(Backend):
         from uopc.codegen.cuda import render_cuda
 
         cuda = render_cuda(kernel, self.target)
-        shape = cuda.grid, cuda.block, cuda.shared_bytes, cuda.scratch_bytes
+        shape = (
+            tuple(map(formula_of, cuda.grid)),
+            cuda.block,
+            cuda.shared_bytes,
+            formula_of(cuda.scratch_bytes),
+        )
         return RenderedKernel(cuda.name, cuda.source, EntryPoint(cuda.symbol, *shape))
 
     def compiler_version(self) -> str:

@@ -17,6 +17,7 @@ from uopc.opt.heuristics import heuristic
 from uopc.opt.replay import replay
 from uopc.opt.scheduler import Scheduler
 from uopc.runtime import cache
+from uopc.runtime.formulas import from_json
 from uopc.runtime.steps import EntryPoint
 from uopc.target import Target
 from uopc.util.lru import LRUCache
@@ -34,9 +35,8 @@ class CompiledKernel(NamedTuple):
     @staticmethod
     def from_bytes(data: bytes) -> CompiledKernel:
         header, code = data.split(b"\n", 1)
-        name, opts, (symbol, grid, block, *sizes) = json.loads(header)
-        entry = EntryPoint(symbol, tuple(grid), tuple(block), *sizes)
-        return CompiledKernel(name, opts, entry, code)
+        name, opts, entry = json.loads(header)
+        return CompiledKernel(name, opts, EntryPoint._make(map(from_json, entry)), code)
 
 
 class LoadedKernel(NamedTuple):
@@ -73,7 +73,13 @@ def _compiler_digest() -> bytes:
     """Changes whenever the code that turns a kernel into machine code does."""
     digest, package = hashlib.blake2b(), Path(__file__).parent.parent
     folders = [f"{name}/**/*" for name in ("ir", "params", "opt", "codegen", "runtime")]
-    for pattern in (*folders, "target.*", "engine/backend.*", "engine/compile.*"):
+    for pattern in (
+        *folders,
+        "target.*",
+        "engine/backend.*",
+        "engine/compile.*",
+        "engine/dynamic.*",
+    ):
         for path in sorted(package.glob(pattern)):
             if path.suffix in (".py", ".pyc", ".ll") and "__pycache__" not in path.parts:
                 digest.update(path.read_bytes())

@@ -9,7 +9,7 @@ from uopc.dtype import INDEX, VOID, DType, by_name
 from uopc.engine.backend import BACKENDS
 from uopc.engine.compile import scheduled
 from uopc.errors import CompileError
-from uopc.ir.kernel import Kernel
+from uopc.ir.kernel import Kernel, length_of
 from uopc.ir.ops import Affine, Axis, AxisType, Combine, Ops, Slot, Stage, Var
 from uopc.ir.opts import parse_opt
 from uopc.ir.uop import UOp, const, toposort
@@ -17,7 +17,7 @@ from uopc.ir.verify import verify_kernel
 from uopc.opt.scheduler import Scheduler
 from uopc.util.json_files import MALFORMED, read_document, write_document
 
-FORMAT, VERSION = "uopc kernel", 1
+FORMAT, VERSION = "uopc kernel", 2  # Version 1 has no symbolic trip counts, lengths or hints.
 _MOST_NODES = 200_000
 _IR_DTYPES = {INDEX.name: INDEX, VOID.name: VOID}  # No tensor has these, so `by_name` lacks them.
 
@@ -36,7 +36,7 @@ def write(scheduler: Scheduler, path: str | os.PathLike[str]) -> None:
         "order": [numbers[rng] for rng in kernel.order],
     }
     rows = [
-        json.dumps([n.op.name, n.dtype.name, [numbers[s] for s in n.src], _arg_to_json(n)])
+        json.dumps([n.op.name, n.dtype.name, [numbers[s] for s in n.inputs], _arg_to_json(n)])
         for n in nodes
     ]
     lines = [f"{json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
@@ -45,7 +45,7 @@ def write(scheduler: Scheduler, path: str | os.PathLike[str]) -> None:
 
 def _arg_to_json(node: UOp) -> Any:
     if node.op is Ops.PARAM:
-        return {"number": node.arg.number, "size": node.shape[0]}
+        return {"number": node.arg.number, "size": length_of(node)}
     if node.op is Ops.RANGE:  # Only opts set the other fields of an Axis.
         axis = node.arg
         return {"id": axis.id, "size": axis.size, "type": axis.type.name, "ordered": axis.ordered}
@@ -98,10 +98,12 @@ def _node(op: Ops, dtype: DType, src: tuple[UOp, ...], arg: Any) -> UOp:
     if op is Ops.CONST:
         return const(float.fromhex(arg) if isinstance(arg, str) else arg, dtype)
     if op is Ops.PARAM:
-        return UOp(op, dtype, (), Slot(_whole(arg["number"])), (_whole(arg["size"]),))
+        (size,) = src or [_whole(arg["size"])]
+        return UOp(op, dtype, (), Slot(_whole(arg["number"])), (size,))
     typed_arg: Any = None
     if op is Ops.VAR:
-        typed_arg = Var(str(int(arg["name"])), _signed(arg["low"]), _signed(arg["high"]))
+        low, high, hint = _signed(arg["low"]), _signed(arg["high"]), _whole(arg.get("hint", 0))
+        typed_arg = Var(str(int(arg["name"])), low, high, None, hint)
     elif op is Ops.AFFINE:
         typed_arg = Affine(tuple(map(_signed, arg["weights"])), _signed(arg["offset"]))
     elif op is Ops.RANGE:

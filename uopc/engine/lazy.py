@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from uopc.target import Target
 
 
-def plan_for(signature: GraphSignature, device: str) -> Plan:
-    from uopc.engine import plan
+def plan_for(signature: GraphSignature, device: str, may_share: bool = True) -> Plan:
+    from uopc.engine import plan_cache
 
-    return plan.plan_for(signature, device)
+    return plan_cache.plan_for(signature, device, may_share)
 
 
 def kernels_of(value: UOp, target: Target | None, device: str) -> list[Kernel]:

@@ -2,7 +2,7 @@
 
 A value that replaces another takes over its buffer, so its kernel must wait for the readers of the
 old value. Where no order allows that, the old value is copied out first. No kernel writes *state*,
-the memory of an existing tensor, until every index check has passed.
+the memory of an existing tensor, until every index check has passed and every size has been read.
 """
 
 import heapq
@@ -10,11 +10,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from uopc.dtype import VOID
+from uopc.dtype import INDEX, VOID
 from uopc.ir import dag
+from uopc.ir import symbolic as sym
 from uopc.ir.kernel import Kernel, flat_index, load, make_loops, make_range, param, store
 from uopc.ir.ops import Axis, AxisType, Ops
-from uopc.ir.uop import UOp, capacity
+from uopc.ir.rewrite import substitute
+from uopc.ir.uop import UOp
 from uopc.rangeify import KernelCall, KernelGraph
 
 
@@ -35,13 +37,25 @@ class StepOrder(NamedTuple):
     outputs: list[UOp]  # The graph's, some of them replaced by copies.
 
 
+def is_size_variable(value: UOp) -> bool:
+    """No kernel stores one, so a step that writes it is a host call that reads a size."""
+    return value.op is Ops.VAR and value.dtype is INDEX
+
+
 def copy_call(source: UOp, copy: UOp) -> KernelCall:
-    size = capacity(source.shape)
-    ranges = (make_range(Axis(0, size, AxisType.LOOP)),) * (size > 1)
+    size = sym.product(source.shape)
+    scalars = sym.variables_in([size])
+    if isinstance(size, UOp):  # In a kernel they are named by their place among its arguments.
+        renamed = {
+            var: UOp(Ops.VAR, var.dtype, (), var.arg._replace(name=str(number)))
+            for number, var in enumerate(scalars, 2)
+        }
+        (size,) = substitute([size], renamed, sym.SIMPLIFY)
+    ranges = (make_range(Axis(0, 0, AxisType.LOOP), size),) * (size != 1 and size != 0)
     index = flat_index(ranges)
     write = store(param(0, copy.dtype, size), index, load(param(1, copy.dtype, size), index))
     kernel = Kernel(UOp(Ops.SINK, VOID, (make_loops(ranges), write)), ranges)
-    return KernelCall(kernel, (copy, source), (), (copy,), None)
+    return KernelCall(kernel, (copy, source), tuple(scalars), (copy,), None)
 
 
 def order(graph: KernelGraph, replaces: Sequence[int | None]) -> StepOrder:
@@ -49,7 +63,8 @@ def order(graph: KernelGraph, replaces: Sequence[int | None]) -> StepOrder:
     calls, outputs = list(graph.calls), list(graph.outputs)
     used = [value for call in calls for value in (*call.buffers, call.base) if value is not None]
     inputs = {value.arg.number: value for value in used if value.op is Ops.PARAM}
-    before_checks = _computed_for(list(graph.checks.values()), calls)
+    sizes_read = [call.writes[0] for call in calls if is_size_variable(call.writes[0])]
+    before_checks = _computed_for([*graph.checks.values(), *sizes_read], calls)
     state: dict[UOp, UOp | None] = {}  # Each such output, and its old value if a kernel reads that.
     for number, (value, slot) in enumerate(zip(graph.outputs, replaces, strict=True)):
         if slot is not None:
@@ -62,6 +77,11 @@ def order(graph: KernelGraph, replaces: Sequence[int | None]) -> StepOrder:
     return StepOrder(steps, first_write, owners, outputs)
 
 
+def _inputs_of(call: KernelCall) -> list[UOp]:
+    base = [] if call.base is None else [call.base]
+    return [*call.reads, *filter(is_size_variable, call.scalars), *base]
+
+
 def _computed_for(values: list[UOp], calls: Sequence[KernelCall]) -> set[UOp]:
     """Everything that is written by the kernels on which `values` depend."""
     producer = {value: call for call in calls for value in call.writes}
@@ -69,7 +89,7 @@ def _computed_for(values: list[UOp], calls: Sequence[KernelCall]) -> set[UOp]:
     while values:
         if (call := producer.get(values.pop())) is not None and call.writes[0] not in found:
             found.update(call.writes)
-            values += [*call.reads, *([] if call.base is None else [call.base])]
+            values += _inputs_of(call)
     return found
 
 
@@ -128,7 +148,7 @@ class _Sequencer:
         for number, call in enumerate(calls):
             for value in call.reads:
                 self._pending_readers[value].add(number)
-            for value in owners.keys() & {*call.reads, call.base}:
+            for value in owners.keys() & _inputs_of(call):
                 self._dependents[value].append(number)
                 self._missing_inputs[number] += 1
 

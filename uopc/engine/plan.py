@@ -4,94 +4,143 @@ Making one takes four steps. `lay_out` cuts the graph into kernels and orders th
 gives each value a slot of the table or a range of the arena. `load_all` schedules and compiles the
 kernels. The back end then encodes the launches as one launch list.
 
-Each run brings a *table* of words: the inputs' addresses, the scalars, the outputs' addresses, and
-last the arena's. `start` runs every step that precedes the first write to an existing tensor,
-which includes all index checks, so a failed run changes nothing. `finish` runs the rest. Between
-the two, `realize` saves the old values that other graphs still read.
+Each run brings a `Table` of words: the inputs' addresses, the scalars and the outputs' addresses.
+The plan appends the sizes of its pattern if it has one, and the addresses of its arena and bins.
+`start` runs every step that precedes the first write to an existing tensor, which includes all
+index checks, so a failed run changes nothing. `finish` runs the rest. Between the two, `realize`
+saves the old values that other graphs still read.
 """
 
+from __future__ import annotations
+
+import copy
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from uopc import settings
 from uopc.engine import arena
-from uopc.engine.autotune import database
 from uopc.engine.backend import backend_for, target_of
 from uopc.engine.compile import LoadedKernel
 from uopc.engine.counters import GlobalCounters
+from uopc.engine.dynamic import size_evaluator
 from uopc.engine.host_calls import LaunchListWithHostCalls, is_host_call, with_host_calls
 from uopc.engine.observe import debug, dump, find_nan
-from uopc.engine.observe.attribution import PlanAtCallSite, PlanInfo
+from uopc.engine.observe.attribution import PlanAtCallSite, PlanInfo, work_in_plan
 from uopc.engine.observe.recorder import RECORDERS, note_launch, note_run, note_span
-from uopc.engine.observe.replan_reason import why_new
-from uopc.engine.ordering import CheckStep, Step, StepOrder, order
+from uopc.engine.ordering import CheckStep, Step, StepOrder, is_size_variable, order
 from uopc.engine.select import load_all
-from uopc.engine.signature import GraphSignature, bits_of, check_error
-from uopc.engine.storage import allocate, memory_of, nbytes_of
+from uopc.engine.signature import GraphSignature, Resized
+from uopc.engine.storage import size_in_bytes
+from uopc.engine.table import Phase, SymbolicAllocator, Table
+from uopc.ir import symbolic as sym
 from uopc.ir.kernel import Kernel
 from uopc.ir.ops import Ops
-from uopc.ir.uop import UOp
+from uopc.ir.uop import Dim, UOp
 from uopc.rangeify import KernelCall, KernelGraph, cut_into_kernels
-from uopc.runtime.devices import MEMORY, AnyMemory, on
+from uopc.runtime.devices import MEMORY
+from uopc.runtime.formulas import Evaluator
 from uopc.runtime.steps import Argument, StopIfSet
 from uopc.target import Target
-from uopc.util.lru import LRUCache
 
 
 class Plan:
-    def __init__(self, signature: GraphSignature, target: Target, reason: str) -> None:
+    def __init__(
+        self, signature: GraphSignature, target: Target, reason: str, evaluate: find_nan.Evaluate,
+        resized: Sequence[Resized] = (), sizes: Sequence[int] = (),
+    ) -> None:  # fmt: skip
+        """A `SizePattern` gives `resized`, and the `sizes` that make it this signature's graph."""
         began, compiled_before = time.perf_counter(), GlobalCounters.compile_count
-        backend, layout = backend_for(target), lay_out(signature, target)
+        backend, layout = backend_for(target), lay_out(signature, target, resized)
         steps, self._first_write = layout.order.steps, layout.order.first_write
-        self.alignment, self._device = backend.alignment, target.device
+        self.alignment, self._device, self._evaluate = backend.alignment, target.device, evaluate
         self.writes_state = any(slot is not None for slot in signature.replaces)
 
-        locations, self.arena_bytes = _assign_memory(layout.order, signature, self.alignment)
+        memory = _assign_memory(layout, signature, len(sizes), self.alignment)
+        self._arena_bytes, self._allocate = memory.arena_bytes, MEMORY[target.device]
+        self._sizes, self._bins = list(sizes), [0] * sum(len(p.bins) for p in memory.phases)
+        is_symbolic = any(phase.outputs or phase.bins for phase in memory.phases)
+        self._allocator = SymbolicAllocator(memory.phases, self._device) if is_symbolic else None
+
         calls = list(layout.launches.values())
-        kernels = [call.kernel for call in calls]
+        is_collective = any(call.function is not None for call in signature.host_calls)
         # Holding `_code` keeps the machine code loaded.
-        schedules, self._code = load_all(kernels, target, bool(signature.host_calls))
-        encoded = [_encode(step, locations, self._code) for step in steps]
+        schedules, self._code = load_all([call.kernel for call in calls], target, is_collective)
+        encoded = [_encode(step, memory.locations, self._code) for step in steps]
         self._launch_list = backend.launch_list(encoded, self._first_write)
         if signature.host_calls:
             host_steps = [index for index, step in enumerate(steps) if is_host_call(step)]
             by_step = dict(zip(host_steps, signature.host_calls, strict=True))
-            self._launch_list = LaunchListWithHostCalls(self._launch_list, self._device, by_step)
+            self._launch_list = LaunchListWithHostCalls(
+                self._launch_list, self._device, by_step, self._allocator
+            )
 
         # For each step that is a kernel, or a check, its number among those.
         self._launch_numbers = {step: number for number, step in enumerate(layout.launches)}
         self._check_numbers = {i: s.number for i, s in enumerate(steps) if isinstance(s, CheckStep)}
         self._step_count = len(steps)
-        self._flops = sum(kernel.flops for kernel in kernels)
-        self._bytes = sum(kernel.bytes_moved for kernel in kernels)
+        self._work = [amount for call in calls for amount in work_in_plan(call)]
+        totals = [sym.as_dim(sym.add(*self._work[part::2])) for part in (0, 1)]
+        self._total_work = size_evaluator(totals)
         self._info = PlanInfo(calls, schedules, layout.graph, layout.node_ids)
         self._timed: PlanAtCallSite | None = None  # Set while a run's launches are being timed.
 
         compiled = GlobalCounters.compile_count - compiled_before
-        seconds = time.perf_counter() - began
-        debug.show_plan(len(calls), compiled, self.arena_bytes, seconds, reason)
+        bins = [nbytes for phase in memory.phases for nbytes in phase.bins.values()]
+        temporaries = self._arena_bytes + sum(map(sym.estimate, bins))
+        debug.show_plan(len(calls), compiled, temporaries, time.perf_counter() - began, reason)
         note_span("plan", f"{len(calls)} kernels", began)
 
-    def start(self, table: list[int], signature: GraphSignature, whole: bool = False) -> UOp | None:
-        """Runs up to the first write of state, or the `whole` plan. Returns a CHECK that failed."""
+    def at_sizes(self, sizes: list[int]) -> Plan:
+        """The plan for another graph that matches its pattern."""
+        other = copy.copy(self)
+        other._sizes = sizes
+        return other
+
+    def start(self, table: Table, signature: GraphSignature, whole: bool = False) -> UOp | None:
+        """Runs up to the first write of state, or the `whole` plan. Returns a CHECK that failed.
+
+        An output whose size is symbolic may have the address 0, and is then allocated.
+        """
+        self._complete(table)
         is_observed = RECORDERS or settings.local.watched
         self._timed = self._observe(table, signature) if is_observed else None
-        GlobalCounters.kernel_count += len(self._launch_numbers)
-        GlobalCounters.global_ops += self._flops
-        GlobalCounters.global_mem += self._bytes
         run = self._launch_list.run if self._timed is None else self._run
+        GlobalCounters.kernel_count += len(self._launch_numbers)
         stopped = run(table, 0, None if whole else self._first_write)
+        flops, nbytes = self._total_work(table)
+        GlobalCounters.global_ops += flops
+        GlobalCounters.global_mem += nbytes
         return None if stopped < 0 else signature.checks[self._check_numbers[stopped]]
 
-    def finish(self, table: Sequence[int]) -> None:
+    def finish(self, table: Table) -> None:
         self._run(table, self._first_write, None)
 
-    def _observe(self, table: Sequence[int], signature: GraphSignature) -> PlanAtCallSite | None:
+    def _complete(self, table: Table) -> None:
+        table += self._sizes
+        if self._arena_bytes:
+            table.arena = memory = self._allocate(self._arena_bytes)
+        table.append(memory.address if self._arena_bytes else 0)
+        if self._allocator is not None:
+            table += self._bins
+            self._allocator.allocate(table, 0)
+
+    def _run_apart(self, table: Table) -> bool:
+        """A run that nothing observes. False if a check stopped it."""
+        self._complete(table)
+        return self._launch_list.run(table) < 0
+
+    @cached_property
+    def _work_of_each(self) -> Evaluator:
+        return size_evaluator(self._work)
+
+    def _observe(self, table: Table, signature: GraphSignature) -> PlanAtCallSite | None:
         """Serves FIND_NAN, DUMP, DEBUG and profiles. Returns None unless launches are timed."""
         plan, now = self._info.at_call_site(signature), settings.current()
         if now.find_nan:
-            find_nan.check(plan, signature, table, self._device, self._launch_list, _evaluate)
+            find_nan.check(plan, signature, table, self._device, self._run_apart, self._evaluate)
         request = now.debug, now.dump, settings.local.requests
         if (now.debug >= 3 or now.dump) and plan.shown_for != request:
             if now.dump:
@@ -105,14 +154,19 @@ class Plan:
     def _run(self, table: Sequence[int], start: int, stop: int | None) -> int:
         if (plan := self._timed) is None:
             return self._launch_list.run(table, start, stop)
+        work = self._work_of_each(table)
         for step in range(self._step_count)[start:stop]:
             if step in self._launch_numbers:
                 began, seconds = time.perf_counter(), self._launch_list.time(table, step, step + 1)
-                note_launch(plan, self._launch_numbers[step], began, seconds)
+                number = self._launch_numbers[step]
+                flops, nbytes = work[2 * number : 2 * number + 2]
+                note_launch(plan, number, began, seconds, flops, nbytes)
                 if settings.current().debug >= 2:
-                    debug.show_launch(plan, self._launch_numbers[step], seconds)
+                    debug.show_launch(plan, number, seconds, flops, nbytes)
             elif self._launch_list.run(table, step, step + 1) >= 0:
                 return step
+            else:  # It may have read a size.
+                work = self._work_of_each(table)
         return -1
 
 
@@ -125,34 +179,67 @@ class PlanLayout(NamedTuple):
     launches: dict[int, KernelCall]  # The steps that are kernels, by their index among all steps.
 
 
-def lay_out(signature: GraphSignature, target: Target) -> PlanLayout:
-    outputs, node_ids = signature.abstract()
+def lay_out(
+    signature: GraphSignature, target: Target, resized: Sequence[Resized] = ()
+) -> PlanLayout:
+    nodes, leaves = signature.abstract(resized)
+    outputs = [nodes[signature.node_ids[output]] for output in signature.outputs]
     graph = cut_into_kernels(outputs, target, len(signature.host_calls))
-    graph = with_host_calls(graph, signature.host_calls)
+    graph = with_host_calls(graph, [leaves[call.received_slot] for call in signature.host_calls])
     ordered = order(graph, signature.replaces)
     steps = enumerate(ordered.steps)
     launches = {i: s for i, s in steps if isinstance(s, KernelCall) and not is_host_call(s)}
-    return PlanLayout(graph, node_ids, ordered, launches)
+    return PlanLayout(graph, {node: n for n, node in enumerate(nodes)}, ordered, launches)
+
+
+class _MemoryLayout(NamedTuple):
+    locations: dict[UOp, Argument]  # Of each value that a step uses.
+    arena_bytes: int
+    phases: list[Phase]
 
 
 def _assign_memory(
-    ordered: StepOrder, signature: GraphSignature, alignment: int
-) -> tuple[dict[UOp, Argument], int]:
-    """Where each value that a step uses is stored, and the size of the arena."""
-    arena_slot = signature.first_output_slot + len(ordered.outputs)
-    locations = {v: Argument(n) for n, v in enumerate(ordered.outputs, signature.first_output_slot)}
+    layout: PlanLayout, signature: GraphSignature, pattern_slots: int, alignment: int
+) -> _MemoryLayout:
+    ordered, arena_slot = layout.order, signature.first_free_slot + pattern_slots
+    sizes_read = [call.received_slot for call in signature.host_calls if call.function is None]
+    phases = [Phase({}, {}) for _ in range(len(sizes_read) + 1)]
+
+    def phase_of(nbytes: Dim) -> int | None:
+        slots = {var.arg.slot for var in sym.variables_in([nbytes])}
+        reads = [number for number, slot in enumerate(sizes_read, 1) if slot in slots]
+        return max(reads, default=0) if slots else None
+
+    locations: dict[UOp, Argument] = {}
+    for slot, value in enumerate(ordered.outputs, signature.first_output_slot):
+        locations[value] = Argument(slot)
+        if (phase := phase_of(nbytes := size_in_bytes(value))) is not None:
+            phases[phase].outputs[slot] = nbytes
     lifetimes: dict[UOp, arena.Lifetime] = {}
     for index, step in enumerate(ordered.steps):
         for value in [step.flag] if isinstance(step, CheckStep) else step.buffers:
             if value.op is Ops.PARAM:
                 locations[value] = Argument(value.arg.number)
-            elif (owner := ordered.owners[value]) not in locations:
-                first = lifetimes[owner].first_step if owner in lifetimes else index
-                lifetimes[owner] = arena.Lifetime(first, index, nbytes_of(owner))
-    offsets, arena_bytes = arena.pack(lifetimes, alignment)
+            elif is_size_variable(value):
+                continue
+            elif (owner := ordered.owners[value]) in lifetimes:
+                lifetimes[owner] = lifetimes[owner]._replace(last_step=index)
+            elif owner not in locations:
+                lifetimes[owner] = arena.Lifetime(index, index, size_in_bytes(owner))
+
+    by_phase: dict[int | None, dict[UOp, arena.Lifetime]] = defaultdict(dict)
+    for owner, lifetime in lifetimes.items():
+        by_phase[phase_of(lifetime.nbytes)][owner] = lifetime
+    offsets, arena_bytes = arena.pack(by_phase[None], alignment)
     locations |= {owner: Argument(arena_slot, offset) for owner, offset in offsets.items()}
+    first_bin = arena_slot + 1
+    for number, (_, bins) in enumerate(phases):
+        bin_of, sizes = arena.pack_in_bins(by_phase[number], alignment)
+        locations |= {owner: Argument(first_bin + n) for owner, n in bin_of.items()}
+        bins.update(enumerate(sizes, first_bin))
+        first_bin += len(sizes)
     shared = {v: locations[owner] for v, owner in ordered.owners.items() if owner in locations}
-    return locations | shared, arena_bytes
+    return _MemoryLayout(locations | shared, arena_bytes, phases)
 
 
 def _encode(step: Step, locations: Mapping[UOp, Argument], code: Mapping[UOp, LoadedKernel]) -> Any:
@@ -160,37 +247,10 @@ def _encode(step: Step, locations: Mapping[UOp, Argument], code: Mapping[UOp, Lo
     if isinstance(step, CheckStep):
         return StopIfSet(locations[step.flag])
     if is_host_call(step):  # This only keeps the steps' indices: it is never run.
-        return StopIfSet(locations[step.writes[0]])
+        return StopIfSet(Argument(0))
     buffers = [locations[value] for value in step.buffers]
     scalars = [Argument(scalar.arg.slot) for scalar in step.scalars]
     return code[step.kernel.ast].launcher((*buffers, *scalars))
-
-
-_plans: LRUCache[Any, Plan] = LRUCache(512)
-
-
-def plan_for(signature: GraphSignature, device: str) -> Plan:
-    now = settings.current()
-    choices = now.beam, now.beam_seconds, now.noopt, now.threads, now.tf32, now.cache, now.tuning
-    key = (signature.key, device, choices, database.generation())
-    if (plan := _plans.get(key)) is None:
-        reason = why_new(key, _plans.latest_keys()) if now.debug else ""
-        plan = _plans.put(key, Plan(signature, target_of(device), reason))
-    return plan
-
-
-def _evaluate(values: Sequence[UOp], device: str, words: Mapping[UOp, int]) -> list[AnyMemory]:
-    """Computes `values` for FIND_NAN. `words` overrides BUFFERs' addresses and VARs' bits."""
-    signature = GraphSignature(values, [None] * len(values))
-    plan = plan_for(signature, device)
-    inputs = {node: on(device, memory_of(node)) for node in signature.buffers if node not in words}
-    results, temporaries = [allocate(v, device) for v in values], MEMORY[device](plan.arena_bytes)
-    table = [words[node] if node in words else inputs[node].address for node in signature.buffers]
-    table += [words[node] if node in words else bits_of(node) for node in signature.scalars]
-    table += [memory.address for memory in (*results, temporaries)]
-    if (failed := plan.start(table, signature, whole=True)) is not None:
-        raise check_error(failed)
-    return results
 
 
 def kernels_of(value: UOp, target: Target | None, device: str) -> list[Kernel]:

@@ -18,11 +18,12 @@ from uopc.engine.storage import (
     run_with_next_realize,
     take_pending_writes,
 )
+from uopc.engine.table import Table
 from uopc.engine.transfer import finish_copy, unfinished_copies
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.uop import UOp, toposort
 from uopc.runtime.cpu.memory import Memory
-from uopc.runtime.devices import MEMORY, AnyMemory, on, on_host
+from uopc.runtime.devices import AnyMemory, on, on_host
 from uopc.runtime.interrupts import interrupts_deferred
 
 if TYPE_CHECKING:
@@ -87,23 +88,22 @@ def _after_device_copies(targets: list[Storage], all_pending: list[Storage]) -> 
 
 def _start_plan(
     targets: list[Storage], nodes: list[UOp], device: str, all_pending: list[Storage]
-) -> tuple[Plan, list[AnyMemory], list[int], list[AnyMemory]]:
-    """Returns the plan, other memory that it uses, the table, and the targets' memory."""
+) -> tuple[Plan, list[AnyMemory], Table, list[AnyMemory]]:
+    """Returns the plan, its inputs' memory, the table, and the targets' memory."""
     signature = signature_of(targets, nodes, device)
     plan = plan_for(signature, device)
     inputs = [on(device, memory_of(node)) for node in signature.buffers]
     outputs = [allocate(s.value, device) if s.buffer is None else s.memory for s in targets]
-    arena = MEMORY[device](plan.arena_bytes)
-    table = [memory.address for memory in inputs]
+    table = Table([memory.address for memory in inputs])
     table += [bits_of(node) for node in signature.scalars]
-    table += [memory.address for memory in (*outputs, arena)]
+    table += [memory.address for memory in outputs]
     if (failed := plan.start(table, signature)) is not None:
         _undo_writes([*targets, *all_pending], failed)
         raise check_error(failed)
     for node in nodes:
         if node.src and node.op not in MOVEMENT:
             memo(node).evaluated = True
-    return plan, [*inputs, arena], table, outputs
+    return plan, inputs, table, outputs
 
 
 def _undo_writes(targets: list[Storage], failed: UOp) -> None:

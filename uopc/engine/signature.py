@@ -1,31 +1,45 @@
 """The signature of a graph: its structure, without buffers or scalars. Plans are cached by it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from uopc.engine.dynamic import hint_for
 from uopc.engine.rounding import stale_results, tensors_to_pin
 from uopc.engine.storage import Storage, nbytes_of
+from uopc.ir import dag
 from uopc.ir.ops import Check, Ops, Slot, Var
-from uopc.ir.uop import UOp, toposort
+from uopc.ir.symbolic import as_uop, variables_in
+from uopc.ir.uop import Shape, UOp, toposort
 
 HostFunction = Callable[[Any, Any], None]  # Reads one array of bytes, and fills another.
 
 
 class HostCall(NamedTuple):
-    """A step on the host that fills the tracer `received` from the value `sent`."""
+    """A step on the host that fills the tracer `received` from the value `sent`.
+
+    With no function it *reads a size*: `sent` is one int64, and `received` is a variable.
+    """
 
     sent: UOp
     received: UOp
-    function: HostFunction
+    function: HostFunction | None
 
 
 class HostCallSlot(NamedTuple):
     """A HostCall as a plan sees it: it reads an output, and fills an input."""
 
-    function: HostFunction
+    function: HostFunction | None
     sent_slot: int
     sent_bytes: int
-    received: UOp  # A PARAM.
+    received_slot: int
+    received_bytes: int
+
+
+class Resized(NamedTuple):
+    """What a `SizePattern` makes of one node."""
+
+    shape: Shape
+    value: Any  # If set, a PAD's offsets, a VAR's upper bound, or what replaces a CONST.
 
 
 def _unknown_inputs(node: UOp) -> tuple[UOp, ...]:
@@ -46,16 +60,18 @@ class GraphSignature:
     """Graphs with equal `key`s share a plan, and their nodes correspond by *node id*.
 
     `overwritten[i]` is the BUFFER whose memory output i goes to, or None for new memory. The first
-    outputs are what the `host_calls` send. `nodes` saves a second call of `reachable`.
+    outputs are what the `host_calls` send. `nodes` saves a second call of `reachable`. `bound` has
+    the first values of unbound Variables, from which the heuristics take their hints.
     """
 
     def __init__(
         self, outputs: Sequence[UOp], overwritten: Sequence[UOp | None],
         nodes: Sequence[UOp] | None = None, host_calls: Sequence[HostCall] = (),
+        bound: Mapping[UOp, UOp] | None = None,
     ) -> None:  # fmt: skip
         received = [call.received for call in host_calls]
         self._nodes = reachable([*outputs, *received]) if nodes is None else nodes
-        self.outputs = outputs
+        self.outputs, self._bound = outputs, bound
         self.buffers: list[UOp] = []
         self.scalars: list[UOp] = []
         self.checks: list[UOp] = []
@@ -83,11 +99,12 @@ class GraphSignature:
             entries.append((op, node.dtype, arg, shape, *[ids[s] for s in node.inputs]))
         self.node_ids = ids  # A known value has the id of its BUFFER.
         self.first_output_slot = len(self.buffers) + len(self.scalars)
-        slots = {node: slot for slot, node in enumerate(self.buffers)}
+        self.first_free_slot = self.first_output_slot + len(outputs)
+        slots = {node: slot for slot, node in enumerate(self.buffers + self.scalars)}
         # Per output: None for new memory, else the input that it replaces, or -1 if none reads it.
         self.replaces = tuple([None if old is None else slots.get(old, -1) for old in overwritten])
         self.host_calls = tuple([
-            HostCallSlot(f, n, nbytes_of(x), UOp(Ops.PARAM, y.dtype, (), Slot(slots[y]), y.shape))
+            HostCallSlot(f, n, nbytes_of(x), slots[y], nbytes_of(y))
             for n, (x, y, f) in enumerate(host_calls, self.first_output_slot)
         ])  # fmt: skip
         self.key = tuple(entries), tuple([ids[n] for n in outputs]), self.replaces, self.host_calls
@@ -98,30 +115,42 @@ class GraphSignature:
             nodes.setdefault(node_id, node)
         return list(nodes.values())
 
-    def abstract(self) -> tuple[list[UOp], dict[UOp, int]]:
-        """The outputs over PARAMs and unbound VARs, which are numbered by their slot in the table.
+    def abstract(self, resized: Sequence[Resized] = ()) -> tuple[list[UOp], list[UOp]]:
+        """The graph over PARAMs and unbound VARs, which are numbered by their slot in the table.
 
-        Also gives the node id of each UOp of that graph.
+        Returns its nodes by id, and its leaves by slot. A pattern's `resized` makes it symbolic.
         """
-        leaves = {node: slot for slot, node in enumerate(self.buffers + self.scalars)}
+        nodes, leaves = self.nodes_by_id(), self.buffers + self.scalars
+        slots = {node: slot for slot, node in enumerate(leaves)}
         checks = {node: number for number, node in enumerate(self.checks)}
-        done: dict[UOp, UOp] = {}
-        for node in self._nodes:
-            if node.memo is not None and node.memo.known is not None:
-                done[node] = done[node.memo.known]
-                continue
-            op, arg = node.op, node.arg
+        sizes = set(variables_in({size for node in nodes for size in node.inputs[len(node.src) :]}))
+        done: list[UOp] = []
+        for node_id, node in enumerate(nodes):
+            op, arg, src = node.op, node.arg, tuple([done[self.node_ids[s]] for s in node.src])
+            shape, value = resized[node_id] if resized else (node.shape, None)
+            pairs = zip(node.shape, shape, strict=True)
+            shape = tuple(
+                [done[self.node_ids[n]] if isinstance(n, UOp) else new for n, new in pairs]
+            )
             if op is Ops.BUFFER:
-                op, arg = Ops.PARAM, Slot(leaves[node])
+                op, arg = Ops.PARAM, Slot(slots[node])
             elif op is Ops.VAR:
-                arg = Var(str(leaves[node]), arg.low, arg.high)
+                hint = self._hint_for(node) if node in sizes else 0
+                arg = Var(str(slots[node]), arg.low, value or arg.high, None, hint)
             elif op is Ops.CHECK:
                 arg = Check("", checks[node])
-            shape = tuple([size if isinstance(size, int) else done[size] for size in node.shape])
-            done[node] = UOp(op, node.dtype, tuple([done[s] for s in node.src]), arg, shape)
-            done[node].origin = node.origin
-        node_ids = {done[node]: node_id for node, node_id in self.node_ids.items()}
-        return [done[node] for node in self.outputs], node_ids
+            if op is Ops.CONST and value is not None:
+                done.append(as_uop(value))
+            elif op is Ops.PAD and value:
+                done.append(dag.pad(src[0], value, shape, src[1]))
+            else:
+                done.append(UOp(op, node.dtype, src, arg, shape))
+            done[-1].origin = node.origin
+        return done, [done[self.node_ids[leaf]] for leaf in leaves]
+
+    def _hint_for(self, size: UOp) -> int:
+        var: Var = (self._bound or {}).get(size, size).arg
+        return var.hint or min(hint_for(var.low if var.bits is None else var.bits), var.high)
 
 
 def signature_of(targets: list[Storage], nodes: list[UOp], device: str) -> GraphSignature:

@@ -13,14 +13,17 @@ If a pending write fails its index check, the storage goes back to a value in it
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from uopc.dtype import DType
 from uopc.errors import JitError
 from uopc.ir.ops import Ops
-from uopc.ir.uop import Shape, UOp, capacity
+from uopc.ir.symbolic import evaluate, product
+from uopc.ir.uop import Dim, Shape, UOp
 from uopc.runtime.devices import MEMORY, AnyMemory, copy_to
 from uopc.runtime.interrupts import interrupts_deferred
 from uopc.util.forks import hold_across_forks
@@ -58,12 +61,18 @@ def buffer(memory: AnyMemory | None, shape: Shape, dtype: DType) -> UOp:
     return node
 
 
+def size_in_bytes(value: UOp) -> Dim:
+    return product((value.dtype.itemsize, *value.shape))
+
+
 def nbytes_of(value: UOp) -> int:
-    return capacity(value.shape) * value.dtype.itemsize
+    """At the values that its Variables are bound to."""
+    shape: Any = value.shape if value.inputs is value.src else map(evaluate, value.shape)
+    return math.prod(shape, start=value.dtype.itemsize)
 
 
 def allocate(like: UOp, device: str) -> AnyMemory:
-    return MEMORY[device](capacity(like.shape) * like.dtype.itemsize)  # Hot, so no `nbytes_of`.
+    return MEMORY[device](nbytes_of(like))
 
 
 def memory_of(node: UOp) -> AnyMemory:

@@ -1,5 +1,6 @@
 """Copies of values between devices, and into BUFFERs from arrays and files."""
 
+import math
 from collections.abc import Sequence
 from io import BufferedReader
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from uopc.dtype import DType, storage_type
 from uopc.engine.storage import LOCK, Storage, buffer, memo
 from uopc.ir.ops import Ops
-from uopc.ir.uop import Shape, UOp, capacity, upper
+from uopc.ir.uop import UOp
 from uopc.runtime.cpu.memory import Memory
 from uopc.runtime.cuda.driver import gpu
 from uopc.runtime.cuda.memory import copy_of_foreign
@@ -46,18 +47,11 @@ def buffer_of(elements: NDArray[Any], dtype: DType, device: str) -> UOp:
     return buffer(from_array(device, elements, storage_type(dtype)), elements.shape, dtype)
 
 
-def buffer_with_capacity(bits: NDArray[Any], shape: Shape, dtype: DType, device: str) -> UOp:
-    """A BUFFER of a shape that may be symbolic. What lies past the array's sizes is left unset."""
-    memory = Memory(capacity(shape) * dtype.itemsize)
-    padded = memory.array(storage_type(dtype), capacity(shape)).reshape([*map(upper, shape)])
-    used: Any = (*map(slice, bits.shape), ...)
-    padded[used] = bits
-    return buffer(on(device, memory), shape, dtype)
-
-
-def buffer_from_file(file: BufferedReader, shape: Shape, dtype: DType, device: str) -> UOp:
+def buffer_from_file(
+    file: BufferedReader, shape: tuple[int, ...], dtype: DType, device: str
+) -> UOp:
     """A BUFFER with the file's next bytes, which are read straight into its memory."""
-    memory = Memory(size := capacity(shape) * dtype.itemsize)
+    memory = Memory(size := math.prod(shape) * dtype.itemsize)
     if file.readinto(memory.array(np.dtype(np.uint8), size).data) != size:
         raise OSError(f"{file.name} ends too early")
     return buffer(on(device, memory), shape, dtype)

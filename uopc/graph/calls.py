@@ -10,6 +10,7 @@ from uopc.graph.records import Node, Parts
 from uopc.graph.registry import Op, OpContext, built_in, op_for, op_named
 from uopc.ir.uop import Dim
 from uopc.tensor import Tensor
+from uopc.tensor.sizes import fix_automatic
 
 _MAX_ITERATIONS = 1 << 16
 
@@ -29,7 +30,8 @@ def _repeat(
     op: str | None = None, shared: bool = False, **attributes: Any,
 ) -> list[Tensor]:  # fmt: skip
     """An unrolled loop. Each iteration's outputs replace the first inputs, and the rest stay."""
-    if not isinstance(count := context.size(n), int) or not 0 <= count <= _MAX_ITERATIONS:
+    fix_automatic("it counts the iterations of a repeat", count := context.size(n))
+    if not isinstance(count, int) or not 0 <= count <= _MAX_ITERATIONS:
         raise ValueError(f"n must be a fixed number from 0 to {_MAX_ITERATIONS}, got {count}")
     values, carried = list(inputs), len(context.node.outputs)
     for iteration in range(count):

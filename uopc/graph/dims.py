@@ -3,10 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from uopc.errors import GraphError
 from uopc.graph.records import Input, Size
-from uopc.ir.symbolic import product
+from uopc.ir.symbolic import as_dim, product
 from uopc.ir.uop import Dim, UOp
+from uopc.tensor.sizes import same_size
 
 
 def size_factors(size: Size) -> list[int | str]:
@@ -31,6 +35,16 @@ def resolve(size: Any, dims: Mapping[str, Dim]) -> Dim:
     return product([dims[part] if isinstance(part, str) else part for part in size_factors(size)])
 
 
+def sizes_array(
+    sizes: Sequence[Dim] | NDArray[Any], shape: Sequence[Any] | None = None
+) -> NDArray[Any]:
+    """A host array of int64, or of objects if a size is symbolic."""
+    items = [as_dim(size) for size in (sizes.flat if isinstance(sizes, np.ndarray) else sizes)]
+    array = np.empty(len(items), object if UOp in map(type, items) else np.int64)
+    array[:] = items
+    return array.reshape(getattr(sizes, "shape", len(items)) if shape is None else shape)
+
+
 def bind(
     graph: str, declared: Sequence[Input], shapes: Sequence[Sequence[Dim] | None],
     fixed: Mapping[str, Dim], defaults: Mapping[str, Dim],
@@ -50,19 +64,19 @@ def bind(
             raise mismatch(spec, shape)
         for size, actual in zip(spec.shape, shape, strict=True):
             if not isinstance(size, str):
-                if size is not None and size != actual:
+                if size is not None and not same_size(size, actual):
                     raise mismatch(spec, shape)
             elif size_factors(size) != [size]:
                 products.append((spec, shape, size, actual))
             elif size not in dims:
                 dims[size], sources[size] = actual, f"the input {spec.name!r}"
-            elif dims[size] != actual:
+            elif not same_size(dims[size], actual):
                 raise mismatch(spec, shape, f": {size!r} is {dims[size]} by {sources[size]}")
     decided = [name for name in dims if name not in fixed]
     dims = {**defaults, **dims}
     for spec, shape, size, actual in products:
         try:
-            if (expected := resolve(size, dims)) != actual:
+            if not same_size(expected := resolve(size, dims), actual):
                 raise ValueError(f"{size!r} is {expected}")
         except ValueError as error:
             raise mismatch(spec, shape, f": {error}") from None

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,11 +29,15 @@ from uopc.util.warn import warn
 
 @dataclass
 class RuntimeConfig:
-    """Settings that may change between runs. `training` turns on dropout and batch statistics."""
+    """Settings that may change between runs. `training` turns on dropout and batch statistics.
+
+    A dimension that changes turns symbolic. Those named in `varying` are so from the first run.
+    """
 
     dims: dict[str, int] = field(default_factory=dict)
     default_dtype: DTypeLike = dtypes.float32
     training: bool = False
+    varying: Sequence[str] = ()
 
 
 class Result:
@@ -93,7 +97,7 @@ class Executor:
                 built = _Intermediates(interp.graph, lambda: values)
                 return Result(outputs_of(interp.graph, values), built)
             rerun = _snapshot(interp, tensors, self._params.tensors)
-            outputs = self._compiled[graph].run(interp, tensors, decided)
+            outputs = self._compiled[graph].run(interp, tensors, decided, self.config.varying)
         named = dict(zip(interp.graph.outputs, outputs, strict=True))
         return Result(named, _Intermediates(interp.graph, rerun))
 
@@ -101,7 +105,7 @@ class Executor:
         """A run that keeps nothing for `Result.values`."""
         interp, values, decided = self._prepare(graph, inputs)
         with settings.Context(TRAINING=self.config.training):
-            return self._compiled[graph].run(interp, values, decided)
+            return self._compiled[graph].run(interp, values, decided, self.config.varying)
 
     def named_params(self) -> dict[str, Tensor]:
         """Every parameter, frozen or not, sorted by key."""
@@ -171,7 +175,11 @@ class Executor:
         if not isinstance(graph, str) or graph not in self._graphs:
             raise GraphError(f"there is no graph {graph!r}: the graphs are {list(self._graphs)}")
         fixed = checked_dims(self.config.dims, "RuntimeConfig")
-        for name in fixed.keys() - self._seen_dims:
+        if isinstance(varying := self.config.varying, str) or not isinstance(varying, Collection):
+            raise GraphError(f"RuntimeConfig: `varying` is a list of dimensions, got {varying!r}")
+        if both := fixed.keys() & varying:
+            raise GraphError(f"RuntimeConfig: {min(both)!r} is both in `dims` and in `varying`")
+        for name in {*fixed, *varying} - self._seen_dims:
             self._seen_dims.add(name)
             if not any(checked.mentions(name) for checked in self._graphs.values()):
                 warn(f"RuntimeConfig: nothing in the program names the dimension {name!r}")

@@ -15,9 +15,10 @@ from uopc.graph.inputs import require_dtype
 from uopc.graph.parameters import INITS
 from uopc.graph.records import Node, Param, require_no_overflow
 from uopc.graph.registry import Op, op_for
-from uopc.ir.uop import Dim, Origin, Shape, UOp, upper
+from uopc.ir.uop import Dim, Origin, UOp
 from uopc.tensor import Tensor
 from uopc.tensor.autograd.tape import mode
+from uopc.tensor.sizes import fix_automatic, is_automatic
 
 _USER_ERRORS = (ValueError, TypeError, IndexError, OverflowError, ZeroDivisionError)
 
@@ -42,7 +43,6 @@ class Interpreter:
     find_param: Callable[[str, Param], Tensor]  # From its key and its spec, fully resolved.
     scope: str = ""  # The key prefix of the innermost call that has parameters of its own.
     prefix: str = ""  # The key prefix of this graph's parameters, if it is not "graph/".
-    on_shape: Callable[[Shape], None] | None = None  # Called for each result of each op.
     expansion: Expansion | None = None  # Shared with the callees.
     outer_trips: int = 1  # The product of the trip counts of the enclosing repeats.
 
@@ -54,9 +54,10 @@ class Interpreter:
 
     def param(self, key: str, spec: Param) -> Tensor:
         shape = tuple([resolve(size, self.dims) for size in spec.shape])
+        fix_automatic(f"it is a size of the parameter {key!r}", *shape)
         if not all(isinstance(size, int) for size in shape):
             raise ValueError(f"the size of the parameter {key!r} cannot vary, as {shape} does")
-        require_no_overflow([*map(upper, shape)], f"parameter {key!r}")
+        require_no_overflow(shape, f"parameter {key!r}")
         dtype = spec.dtype or self.default_dtype
         return self.find_param(key, spec._replace(shape=shape, dtype=dtype))  # type: ignore[arg-type]
 
@@ -162,12 +163,11 @@ class _NodeContext:
             sizes = [size for x in inputs if isinstance(x, Tensor) for size in x.shape]
             sizes += self.interp.dims.values() if op.context else ()
             if any(isinstance(size, UOp) for size in sizes):
+                fix_automatic(f"the op {self.node.op} is not registered as symbolic", *sizes)
                 raise ValueError("a size is symbolic, and the op is not registered as symbolic")
         result = op.function(*[self] * op.context, *inputs, **attributes)
         results = list(result) if isinstance(result, list | tuple) else [result]
         for value in results:
-            if isinstance(value, Tensor):
-                require_no_overflow([*map(upper, value.shape)], "its result")
-                if self.interp.on_shape is not None:
-                    self.interp.on_shape(value.shape)
+            if isinstance(value, Tensor) and not is_automatic(*value.shape):
+                require_no_overflow(value.shape, "its result")
         return results

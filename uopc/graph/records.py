@@ -1,14 +1,15 @@
 """The parts of a graph, as named tuples, and the validation of their fields."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from uopc.dtype import DType, is_whole, to_dtype
 from uopc.errors import DTypeError, GraphError
+from uopc.ir.uop import Dim
 from uopc.tensor import Tensor
+from uopc.tensor.arguments import is_addressable
 
 # A number, the name of a dimension, a product such as "Batch*Time", or None for any size.
 Size: TypeAlias = int | str | None
@@ -79,8 +80,8 @@ def checked_shape(shape: Any, where: str, allow_none: bool) -> tuple[Size, ...]:
     return tuple([int(size) if is_whole(size) else size for size in shape])
 
 
-def require_no_overflow(sizes: list[int], where: str) -> None:
-    if math.prod(max(size, 1) for size in sizes) > MAX_ELEMENTS:
+def require_no_overflow(sizes: Sequence[Dim], where: str) -> None:
+    if not is_addressable(tuple(sizes), MAX_ELEMENTS):
         raise GraphError(f"{where}: the size of the shape {tuple(sizes)} overflows")
 
 

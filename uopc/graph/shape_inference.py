@@ -15,7 +15,7 @@ from uopc.ir.symbolic import variable
 from uopc.ir.uop import Dim
 from uopc.tensor import Tensor
 from uopc.tensor.autograd.tape import outside_the_trace
-from uopc.tensor.jit import unguarded_jit
+from uopc.tensor.jit import splittable_jit
 
 _TRIAL_SIZE = 840  # Divisible by 1 to 8, so that most reshapes accept it.
 _MAX_DTYPE_GUESSES = 16
@@ -35,7 +35,7 @@ def infer_shapes(interp: Interpreter, inputs: Sequence[Tensor]) -> dict[str, Par
         shape: Any = spec.shape
         return Tensor.empty(shape, dtype=spec.dtype)
 
-    @unguarded_jit
+    @splittable_jit
     def trace(given: list[Tensor], dims: dict[str, Dim]) -> None:
         with contextlib.suppress(ReadsAValueError):
             replace(interp, find_param=empty_param, dims=dims).run(given)

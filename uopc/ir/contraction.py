@@ -10,7 +10,8 @@ from typing import Generic, NamedTuple, TypeVar
 from uopc.ir.dag import peel
 from uopc.ir.kernel import own_ranges
 from uopc.ir.ops import MOVEMENT, Ops
-from uopc.ir.uop import Shape, UOp, capacity
+from uopc.ir.symbolic import elements
+from uopc.ir.uop import Shape, UOp
 
 AxisName = TypeVar("AxisName", int, UOp)
 
@@ -94,4 +95,4 @@ def _factor_after(value: UOp, moves: Sequence[UOp]) -> Factor[int]:
 
 def _flat_spans(shape: Shape) -> list[tuple[int, int]]:
     """For each axis, the product of the sizes before it, and that with its own."""
-    return [(capacity(shape[:axis]), capacity(shape[: axis + 1])) for axis in range(len(shape))]
+    return [(elements(shape[:axis]), elements(shape[: axis + 1])) for axis in range(len(shape))]

@@ -114,10 +114,14 @@ def permute(x: UOp, order: Sequence[int]) -> UOp:
 
 
 def expand(x: UOp, shape: Shape) -> UOp:
-    """Broadcasts axes of size 1, and adds leading axes as needed."""
+    """Broadcasts axes of size 1, and adds leading axes as needed. It `relabel`s the others."""
     if x.shape == shape:
         return x
     x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+    if x.inputs is not x.src or UOp in map(type, shape):
+        x = relabel(
+            x, tuple([old if old == 1 else new for old, new in zip(x.shape, shape, strict=True)])
+        )
     if x.op is Ops.EXPAND:
         x = x.source
     return x if x.shape == shape else UOp(Ops.EXPAND, x.dtype, (x,), None, shape)
@@ -132,15 +136,28 @@ def slice_(x: UOp, starts: Sequence[Dim], shape: Shape, steps: Sequence[int] = (
     return UOp(Ops.SLICE, x.dtype, src, Slice(steps), shape)
 
 
-def pad(x: UOp, before: Sequence[int], shape: Shape, fill: UOp | None = None) -> UOp:
+def relabel(x: UOp, shape: Shape) -> UOp:
+    """`x` with other expressions for its sizes, which have the same values whenever it is run."""
+    return slice_(x, [0] * len(shape), shape)
+
+
+def pad(x: UOp, before: Sequence[Dim], shape: Shape, fill: UOp | None = None) -> UOp:
     """`x` at the offsets `before` within `shape`, and the 0-d `fill` (0 by default) around it.
 
     Whatever of `x` then lies outside `shape` is left out.
     """
-    if shape == x.shape and not any(before):
+    if shape == x.shape and all(offset == 0 for offset in before):
         return x
     src = (x, x.const_like(0) if fill is None else fill)
-    return UOp(Ops.PAD, x.dtype, src, Pad(tuple(before)), shape)
+    numbers = tuple([offset for offset in before if isinstance(offset, int)])
+    if len(numbers) == len(before):
+        return UOp(Ops.PAD, x.dtype, src, Pad(numbers), shape)
+    return UOp(Ops.PAD, x.dtype, (*src, *map(as_uop, before)), Pad(()), shape)
+
+
+def pad_offsets(node: UOp) -> Shape:
+    offsets: Shape = node.arg.before or tuple(map(as_dim, node.src[2:]))
+    return offsets
 
 
 def window(x: UOp, axis: int, taps: int, step: int = 1, dilation: int = 1) -> UOp:

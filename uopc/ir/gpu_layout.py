@@ -29,8 +29,8 @@ from uopc.ir.kernel import (
     volume,
 )
 from uopc.ir.ops import BLOCKS, AxisType, Ops
-from uopc.ir.stage_layout import StageLayout
-from uopc.ir.uop import UOp, toposort
+from uopc.ir.stage_layout import StageLayout, odd_multiple, row_length
+from uopc.ir.uop import Dim, UOp, toposort
 
 THREAD_BLOCK_AXES = (AxisType.WARP, AxisType.LOCAL, AxisType.GROUP_REDUCE)
 SEQUENTIAL = (AxisType.OUTER, AxisType.LOOP, AxisType.REDUCE)
@@ -55,9 +55,9 @@ class Placement(NamedTuple):
     """Each stage's offset in bytes: in shared memory, or else in scratch in global memory."""
 
     shared: dict[UOp, int]
-    scratch: dict[UOp, int]
+    scratch: dict[UOp, Dim]
     shared_bytes: int
-    scratch_bytes: int
+    scratch_bytes: Dim
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,22 +78,22 @@ class GpuKernel(Kernel):
 
     @cached_property
     def stage_layouts(self) -> dict[UOp, StageLayout]:
-        rows = {b: max(b.arg.size, b.index.high + 1) for b in self.blocks if b.op is Ops.STAGE}
+        rows = {block: row_length(block) for block in self.blocks if block.op is Ops.STAGE}
         for node in self.nodes:  # If a row has space for every tail, reading it needs no mask.
             if node.op is Ops.LOAD and (stage := node.buffer) in rows and not stage.arg.shared:
-                longest = 2 * rows[stage] + _TAIL_PADDING
-                rows[stage] = max(rows[stage], min(node.index.high + 1, longest))
+                row = rows[stage]
+                if isinstance(row, int):
+                    rows[stage] = max(row, min(node.index.high + 1, 2 * row + _TAIL_PADDING))
         return {stage: self._layout(stage, row) for stage, row in rows.items()}
 
-    def _layout(self, stage: UOp, row: int) -> StageLayout:
+    def _layout(self, stage: UOp, row: Dim) -> StageLayout:
         """The axis that tells adjacent threads apart is innermost, to avoid bank conflicts."""
         axes = [r for r in self.order if r in stage.ranges and (is_thread(r) or is_unrolled(r))]
         inner = [rng for rng in axes if 0 in self.bits.get(rng, ())]
         outer = [rng for rng in axes if rng not in inner]
         if not inner:
             width = VECTOR_BYTES // stage.dtype.itemsize
-            row += -row % width
-            row += width * bool(outer and row // width % 2 == 0)  # Rows start in different banks.
+            row = odd_multiple(row, width) if outer else sym.as_dim(sym.ceildiv(row, width) * width)
         return StageLayout(outer, row, inner, stage.dtype.itemsize, VECTOR_BYTES)
 
     @cached_property
@@ -117,17 +117,22 @@ class GpuKernel(Kernel):
     def placement(self, limit: int) -> Placement:
         """Copies go to shared memory in any case, and other stages while `limit` allows."""
         shared: dict[UOp, int] = {}
-        scratch: dict[UOp, int] = {}
-        shared_bytes, scratch_bytes, layouts = self.exchange_bytes, 0, self.stage_layouts
-        for block in sorted(layouts, key=lambda b: (not b.arg.shared, layouts[b].nbytes)):
-            size = layouts[block].nbytes
-            if (old := self._overwritten_by(block)) is not None:
-                offsets = shared if old in shared else scratch
-                offsets[block] = offsets[old]
-            elif block.arg.shared or shared_bytes + size <= limit:
+        scratch: dict[UOp, Dim] = {}
+        scratch_bytes: Dim = 0
+        shared_bytes, sizes = (
+            self.exchange_bytes,
+            {b: x.nbytes for b, x in self.stage_layouts.items()},
+        )
+        for block in sorted(sizes, key=lambda b: (not b.arg.shared, sym.estimate(sizes[b]))):
+            size, old = sizes[block], self._overwritten_by(block)
+            if old in shared:
+                shared[block] = shared[old]
+            elif old is not None:
+                scratch[block] = scratch[old]
+            elif isinstance(size, int) and (block.arg.shared or shared_bytes + size <= limit):
                 shared[block], shared_bytes = shared_bytes, shared_bytes + size
             else:
-                scratch[block], scratch_bytes = scratch_bytes, scratch_bytes + size
+                scratch[block], scratch_bytes = scratch_bytes, sym.as_dim(scratch_bytes + size)
         return Placement(shared, scratch, shared_bytes, scratch_bytes)
 
 

@@ -5,12 +5,16 @@ fills scratch memory. It owns the ranges (loop counters) in its LOOPS, and *guar
 must be negative for an iteration to count. Nothing says where a block is: it sits just inside the
 last loop whose counter it reads. So the tree follows from the expressions and from one order of
 all the ranges, and an opt only has to change those.
+
+A range's `trip_count`, and with it strides and the lengths of buffers, may be symbolic. Heuristics
+need numbers, so `size_of`, `volume`, `length_of` and `stride` give estimates of those. Whatever
+decides a result or an address must use `trip_count`, `total_trips` or `symbolic.linear_form`.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,21 +24,39 @@ from uopc.dtype import INDEX, VOID, DType, dtypes
 from uopc.ir import symbolic
 from uopc.ir.ops import BLOCKS, ELEMENTWISE, Axis, AxisType, Combine, Ops, Slot
 from uopc.ir.opts import KernelInfo
-from uopc.ir.uop import UOp, toposort, upper
+from uopc.ir.uop import Dim, UOp, toposort
 
 UNROLLED = (AxisType.UPCAST, AxisType.UNROLL)
+_MIN_SYMBOLIC_STRIDE = 17  # As an estimate. It must never pass for a short, constant one.
 REDUCING = (AxisType.GROUP_REDUCE, AxisType.REDUCE, AxisType.UNROLL)
 
 
-def make_range(axis: Axis) -> UOp:
-    return UOp(Ops.RANGE, INDEX, (), axis)
+def make_range(axis: Axis, trips: Dim | None = None) -> UOp:
+    """`trips` takes the place of the axis's size."""
+    if trips is not None:
+        axis = axis._replace(size=symbolic.typical(trips))
+    return UOp(Ops.RANGE, INDEX, (trips,) if isinstance(trips, UOp) else (), axis)
+
+
+def trip_count(rng: UOp) -> Dim:
+    return rng.source if rng.src else int(rng.arg.size)
+
+
+def total_trips(ranges: Iterable[UOp]) -> Dim:
+    return symbolic.product(map(trip_count, ranges))
 
 
 def size_of(rng: UOp) -> int:
-    return rng.high + 1
+    size: int = rng.arg.size
+    return size
 
 
 def volume(ranges: Iterable[UOp]) -> int:
+    return math.prod([size_of(rng) for rng in ranges])
+
+
+def max_volume(ranges: Iterable[UOp]) -> int:
+    """With symbolic trip counts at their bounds."""
     return math.prod([rng.high + 1 for rng in ranges])
 
 
@@ -43,7 +65,7 @@ def is_unrolled(rng: UOp) -> bool:
 
 
 def make_loops(ranges: Sequence[UOp], guards: Iterable[UOp] = ()) -> UOp:
-    needed = [guard for guard in dict.fromkeys(guards) if guard.high >= 0]
+    needed = [guard for guard in dict.fromkeys(guards) if not symbolic.is_negative(guard)]
     return UOp(Ops.LOOPS, VOID, (*ranges, *needed), len(ranges))
 
 
@@ -73,17 +95,17 @@ def with_loops(block: UOp, ranges: Sequence[UOp], guards: Iterable[UOp]) -> UOp:
     return block.with_inputs((make_loops(ranges, guards), *block.src[1:]))
 
 
-def param(number: int, dtype: DType, size: int) -> UOp:
+def param(number: int, dtype: DType, size: Dim) -> UOp:
     return UOp(Ops.PARAM, dtype, (), Slot(number), (size,))
 
 
 def length_of(buffer: UOp) -> int:
     """The elements in a PARAM or a STAGE."""
-    return int(buffer.arg.size) if buffer.op is Ops.STAGE else upper(buffer.shape[0])
+    return int(buffer.arg.size) if buffer.op is Ops.STAGE else symbolic.typical(buffer.shape[0])
 
 
 def load(buffer: UOp, index: UOp, gate: UOp = symbolic.TRUE) -> UOp:
-    gated = gate is not symbolic.TRUE and (index.low < 0 or index.high >= length_of(buffer))
+    gated = gate is not symbolic.TRUE and not symbolic.is_within(index, buffer.shape[0])
     return UOp(Ops.LOAD, buffer.dtype, (buffer, index, gate) if gated else (buffer, index))
 
 
@@ -93,26 +115,35 @@ def store(buffer: UOp, index: UOp, value: UOp, combine: Ops | None = None) -> UO
 
 def flat_index(ranges: Sequence[UOp]) -> UOp:
     """The row-major index into an array with an axis for each of `ranges`."""
-    return symbolic.weighted_sum((rng, volume(ranges[i + 1 :])) for i, rng in enumerate(ranges))
+    return symbolic.add(
+        *[symbolic.mul(r, total_trips(ranges[i:])) for i, r in enumerate(ranges, 1)]
+    )
 
 
-def stride(index: UOp, rng: UOp) -> int | None:
+def exact_stride(index: UOp, rng: UOp) -> Dim | None:
     """How far `index` moves per iteration of `rng`, or None if that varies."""
     if index is rng or rng not in index.ranges:
         return int(index is rng)
-    if index.op is not Ops.AFFINE or any(rng in term.ranges for term in index.src):
-        return None
-    return int(index.arg.weights[index.src.index(rng)])
+    scales, _ = symbolic.linear_form(index)
+    return None if any(rng in term.ranges for term in scales) else scales[rng]
+
+
+def stride(index: UOp, rng: UOp) -> int | None:
+    """`exact_stride`, with an estimate for a symbolic one."""
+    if not isinstance(step := exact_stride(index, rng), UOp):
+        return step
+    step = symbolic.estimate(step)
+    return max(abs(step), _MIN_SYMBOLIC_STRIDE) * (-1 if step < 0 else 1)
 
 
 def is_one_to_one(index: UOp) -> bool:
     """Whether no two iterations give the same index."""
-    reach = 0
-    for term, weight in sorted(symbolic.weights_of(index).items(), key=lambda item: item[1]):
-        if term.op is not Ops.RANGE or weight <= reach:
+    (scales, base), inner = symbolic.linear_form(index), symbolic.ZERO
+    for term, scale in sorted(scales.items(), key=lambda item: symbolic.estimate(item[1])):
+        if term.op is not Ops.RANGE or not symbolic.is_within(inner, scale):
             return False
-        reach += weight * term.high
-    return True
+        inner = symbolic.add(inner, symbolic.mul(term, scale))
+    return isinstance(base, int)
 
 
 def blocks_of(ast: UOp) -> list[UOp]:
@@ -162,6 +193,11 @@ def replace_ranges(
         ranges = [new for rng in owned for new in successors.get(rng, (rng,))]
         done[node] = make_loops(ranges, guards)
     return done[ast]
+
+
+class Work(NamedTuple):
+    flops: Dim
+    nbytes: Dim
 
 
 class Nest(NamedTuple):
@@ -274,6 +310,8 @@ class Kernel:
 
     def extent(self, rng: UOp) -> int | None:
         """The size of an axis, or None if a run-time value decides it."""
+        if rng.src:
+            return None
         for guard in own_guards(self.owners[rng]):
             weights = symbolic.weights_of(guard)
             counters = {term: abs(weight) for term, weight in weights.items() if term.counters}
@@ -298,25 +336,35 @@ class Kernel:
         return f"<Kernel {self.name}>"
 
     @cached_property
-    def flops(self) -> int:
-        """Arithmetic operations on data, with symbolic sizes at their bounds."""
+    def work(self) -> Work:
         guards = [guard for block in self.blocks for guard in own_guards(block)]
         shares = [(guard.counters, _fraction_passing(guard)) for guard in guards]
-        total = 0.0
+        flops: dict[frozenset[UOp], float] = defaultdict(float)  # By the symbolic loops around.
+        accesses: dict[UOp, list[Dim]] = {buffer: [] for buffer in self.params}
         for node in self.nodes:
             if node.op is Ops.FOLD or (node.op in ELEMENTWISE and _is_data(node)):
                 ranges = node.ranges | node.source.ranges
-                total += volume(ranges) * math.prod(s for read, s in shares if read <= ranges)
-        return round(total)
+                share = math.prod(s for read, s in shares if read <= ranges)
+                fixed = [rng for rng in ranges if not rng.src]
+                flops[ranges.difference(fixed)] += volume(fixed) * share
+            elif node.op in (Ops.LOAD, Ops.STORE) and node.buffer in accesses:
+                accesses[node.buffer].append(total_trips(node.index.counters))
+        touched = [
+            (symbolic.minimum(sum(counts), buffer.shape[0]), buffer.dtype.itemsize)
+            for buffer, counts in accesses.items()
+        ]
+        counted = [(total_trips(loops), round(count)) for loops, count in flops.items()]
+        return Work(*(symbolic.as_dim(symbolic.weighted_sum(x)) for x in (counted, touched)))
+
+    @cached_property
+    def flops(self) -> int:
+        """Arithmetic operations on data, with symbolic sizes at their estimates."""
+        return symbolic.estimate(self.work.flops)
 
     @cached_property
     def bytes_moved(self) -> int:
         """The bytes of the buffers that it touches, each counted once."""
-        touched = dict.fromkeys(self.params, 0)
-        for node in self.nodes:
-            if node.op in (Ops.LOAD, Ops.STORE) and node.buffer in touched:
-                touched[node.buffer] += volume(node.index.counters)
-        return sum(min(n, length_of(p)) * p.dtype.itemsize for p, n in touched.items())
+        return symbolic.estimate(self.work.nbytes)
 
 
 def _is_data(node: UOp) -> bool:
@@ -327,15 +375,15 @@ def _is_data(node: UOp) -> bool:
 
 def _fraction_passing(guard: UOp) -> float:
     """The fraction of iterations that pass a guard, estimated on a coarse grid."""
-    weights, offset = symbolic.terms(guard)
-    sums = Counter([offset])
-    for term, weight in weights.items():
-        span = term.high - term.low + 1
-        count = min(span, 16)
+    scales, base = symbolic.linear_form(guard)
+    sums = Counter([symbolic.estimate(base)])
+    for term, scale in scales.items():
+        span = size_of(term) if term.op is Ops.RANGE else term.high - term.low + 1
+        count, weight = min(span, 16), symbolic.estimate(scale)
         samples = [term.low + (2 * i + 1) * span // (2 * count) for i in range(count)]
         spread: Counter[int] = Counter()
         for total, times in sums.items():
-            for sample in samples if term.counters else [term.high]:
+            for sample in samples:
                 spread[total + weight * sample] += times
         sums = spread
     return sum(times for total, times in sums.items() if total < 0) / sums.total()

@@ -80,7 +80,7 @@ class Ops(FastEnum):
     PERMUTE = auto()  # arg: Permute.
     EXPAND = auto()
     SLICE = auto()  # (source, a start per axis). arg: Slice.
-    PAD = auto()  # (source, fill). arg: Pad.
+    PAD = auto()  # (source, fill[, an offset per axis, in place of the Pad's]). arg: Pad.
     WINDOW = auto()  # arg: Window.
     UNWINDOW = auto()  # The transpose of WINDOW, before its sum. arg: Window.
 
@@ -95,7 +95,7 @@ class Ops(FastEnum):
     COPY = auto()  # Its source, but not equal to it, so that work on it is not shared. arg: a tag.
 
     # Kernels.
-    RANGE = auto()  # A loop counter. arg: Axis.
+    RANGE = auto()  # A loop counter. arg: Axis. If its trip count is symbolic, that is its source.
     LOOPS = auto()  # (ranges..., guards...): the points where every guard is negative.
     LOAD = auto()  # (buffer, index[, gate]): from a PARAM or STAGE; 0 where the gate is false.
     STORE = auto()  # (buffer, index, value). arg: Combine.
@@ -143,6 +143,7 @@ class Var(NamedTuple):
     low: int = 0  # Bounds matter for indices only.
     high: int = 0
     bits: int | None = None  # The value as a 64-bit word, once it is bound.
+    hint: int = 0  # For a size, the value that heuristics assume. Results never depend on it.
 
     @property
     def slot(self) -> int:
@@ -192,7 +193,7 @@ class Check(NamedTuple):
 
 class Axis(NamedTuple):
     id: int
-    size: int  # The most iterations. Guards may stop it sooner.
+    size: int  # The trip count, or an estimate of a symbolic one. Guards may stop it sooner.
     type: AxisType
     ordered: bool = False  # Later iterations depend on earlier ones.
     lanes: bool = False  # An unrolled axis whose copies each have an accumulator.
@@ -205,6 +206,6 @@ class Combine(NamedTuple):
 
 
 class Stage(NamedTuple):
-    size: int
+    size: int  # In elements. Only an estimate if its loops are symbolic.
     scan: Ops | None = None  # If set, each element is combined with those before it.
     shared: bool = False  # A copy that a GPU's block makes together, in shared memory.

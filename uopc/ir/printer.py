@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from uopc.ir.kernel import Kernel, is_unrolled, own_guards, own_ranges, size_of
+from uopc.ir.kernel import Kernel, is_unrolled, own_guards, own_ranges, trip_count
 from uopc.ir.ops import BLOCKS, Ops
 from uopc.ir.uop import INFIX, UOp, toposort
 
@@ -107,7 +107,8 @@ def nest(kernel: Kernel) -> str:
         steps: list[tuple[int, str | UOp]] = []
         for rng in kernel.nest_of(item).loops + [r for r in own_ranges(item) if is_unrolled(r)]:
             word = "unroll" if is_unrolled(rng) else "for"
-            steps.append((depth, f"{word} {texts[rng]} < {size_of(rng)}:"))
+            trips = _bare(texts[rng.source]) if rng.src else trip_count(rng)
+            steps.append((depth, f"{word} {texts[rng]} < {trips}:"))
             depth += 1
             steps += [(depth, node) for node in inside(item, rng)]
         guards = [f"skip unless {_bare(texts[guard])} < 0" for guard in own_guards(item)]

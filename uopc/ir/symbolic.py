@@ -1,7 +1,11 @@
 """Index arithmetic. Every function returns a simplified index, given simplified ones.
 
 The normal form is one AFFINE over terms that are not sums, so a stride can be read off directly.
+A term may be a product, as in `n * i` for a stride that is symbolic. Products are multiplied out,
+so an index is a polynomial, and `linear_form` collects its terms by the counters that they scale.
 """
+
+from __future__ import annotations
 
 import functools
 import math
@@ -10,13 +14,15 @@ from collections.abc import Iterable, Mapping
 from uopc.dtype import INDEX, dtypes
 from uopc.ir.ops import Affine, Ops, Var
 from uopc.ir.rewrite import Pattern, Rules, any_, constant, rewrite
-from uopc.ir.uop import ON_INTEGERS, Dim, UOp, const, toposort
+from uopc.ir.uop import ON_INTEGERS, Dim, Shape, UOp, const, factors, toposort
 
 Terms = dict[UOp, int]
 
 SIMPLIFY = Rules("simplify")
 rule = SIMPLIFY.rule
 TRUE, FALSE, ZERO = const(True, dtypes.bool), const(False, dtypes.bool), const(0)
+_SIZE_OPS = frozenset({*ON_INTEGERS, Ops.CONST, Ops.VAR, Ops.AFFINE})
+_HUGE = 1 << 60  # A bound of a product may be too large for a constant.
 
 
 def as_uop(index: Dim) -> UOp:
@@ -79,6 +85,10 @@ def _join_quotient_and_remainder(total: Terms) -> list[tuple[Dim, int]] | None:
                     continue
                 rest = [(t, w) for t, w in total.items() if t is not term and t is not other]
                 return [*rest, (joined, weight)]
+        elif term.op is Ops.MOD and weight and term.ranges and len(total) > 1:
+            multiple = mul(floordiv(term.lhs, term.rhs), term.rhs)
+            if all(total.get(t) == weight * w for t, w in weights_of(multiple).items()):
+                return [*total.items(), (multiple, -weight), (term, -weight), (term.lhs, weight)]
     return None
 
 
@@ -154,8 +164,46 @@ def next_power_of_2(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def variable(name: str, low: int, high: int) -> UOp:
-    return UOp(Ops.VAR, INDEX, arg=Var(name, low, high))
+def ceildiv(size: Dim, divisor: int) -> Dim:
+    if isinstance(size, int):
+        return -(-size // divisor)
+    return as_dim(floordiv(add(size, divisor - 1), divisor))
+
+
+def variable(name: str, low: int, high: int, hint: int = 0) -> UOp:
+    return UOp(Ops.VAR, INDEX, arg=Var(name, low, high, None, hint))
+
+
+def is_size(index: UOp) -> bool:
+    """Whether the scalars of a run decide it: it reads no counter and no memory."""
+    return not index.counters and all(node.op in _SIZE_OPS for node in toposort([index]))
+
+
+def variables_in(sizes: Iterable[Dim]) -> list[UOp]:
+    nodes = toposort(size for size in sizes if isinstance(size, UOp))
+    return [node for node in nodes if node.op is Ops.VAR]
+
+
+def estimate(size: Dim) -> int:
+    """The value that heuristics assume: each variable is at its hint, or else its upper bound."""
+    return size if isinstance(size, int) else _estimate(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _estimate(size: UOp) -> int:
+    if not is_size(size):
+        return size.high
+    return evaluate(size, {var: var.arg.hint or var.high for var in variables_in([size])})
+
+
+def typical(size: Dim) -> int:
+    """`estimate`, but at least 2 if it is symbolic, so that no heuristic takes an axis for none."""
+    return size if isinstance(size, int) else max(_estimate(size), 2)
+
+
+def elements(shape: Shape) -> int:
+    """The `typical` number of elements in a shape."""
+    return math.prod(map(typical, shape))
 
 
 def evaluate(index: Dim, values: Mapping[UOp, int] | None = None) -> int:
@@ -205,17 +253,116 @@ def distribute_products(x: UOp, y: UOp) -> UOp:
     parts += [(term, w * left_offset) for term, w in right.items()]
     for a, a_weight in left.items():
         for b, b_weight in right.items():
-            factors = sorted(_factors(a) + _factors(b), key=lambda factor: factor.key)
-            parts.append((functools.reduce(UOp.__mul__, factors), a_weight * b_weight))
+            parts.append((_monomial(factors(a) + factors(b)), a_weight * b_weight))
     return weighted_sum(parts, left_offset * right_offset)
 
 
-def _factors(term: UOp) -> list[UOp]:
-    factors = []
-    while term.op is Ops.MUL:
-        factors.append(term.rhs)
-        term = term.lhs
-    return [*factors, term]
+def _monomial(parts: Iterable[UOp]) -> UOp:
+    """Counters come last, so that the product of the other factors can be hoisted."""
+    ordered = sorted(parts, key=lambda factor: (bool(factor.counters), factor.key))
+    return functools.reduce(UOp.__mul__, ordered) if ordered else const(1)
+
+
+def linear_form(index: UOp) -> tuple[dict[UOp, Dim], Dim]:
+    """The scale of each term that reads counters, and the rest. Neither of those reads any."""
+    weights, offset = terms(index)
+    if all(term.op is not Ops.MUL and term.counters for term in weights):
+        return dict(weights), offset
+    return _collect_terms(index)
+
+
+@functools.lru_cache(maxsize=4096)
+def _collect_terms(index: UOp) -> tuple[dict[UOp, Dim], Dim]:
+    weights, offset = terms(index)
+    scales: dict[UOp, list[tuple[Dim, int]]] = {}
+    base = []
+    for term, weight in weights.items():
+        if term.counters:
+            parts = factors(term)
+            scale = _monomial(part for part in parts if not part.counters)
+            varying = _monomial(part for part in parts if part.counters)
+            scales.setdefault(varying, []).append((scale, weight))
+        else:
+            base.append((term, weight))
+    found = {term: _as_number(weighted_sum(parts)) for term, parts in scales.items()}
+    return found, _as_number(weighted_sum(base, offset))
+
+
+def _as_number(index: UOp) -> Dim:
+    """`as_dim`, for an index that is simplified already."""
+    return index.arg if index.op is Ops.CONST else index
+
+
+def exact_quotient(size: Dim, divisor: Dim) -> Dim | None:
+    """`size / divisor` as polynomials, or None if that leaves a remainder."""
+
+    def leading(index: Dim) -> tuple[list[UOp], int]:
+        weights, offset = terms(index)
+        ranked = [(factors(term), weight) for term, weight in weights.items()]
+        last: tuple[list[UOp], int] = [], offset
+        return max(ranked, key=lambda x: (len(x[0]), [f.key for f in x[0]]), default=last)
+
+    quotient, rest, (needed, scale) = ZERO, as_uop(size), leading(divisor)
+    while rest is not ZERO:
+        left, weight = leading(rest)
+        if not scale or weight % scale or any(left.count(f) < needed.count(f) for f in needed):
+            return None
+        for factor in needed:
+            left.remove(factor)
+        part = mul(_monomial(left), weight // scale)
+        quotient, rest = add(quotient, part), sub(rest, mul(part, divisor))
+    return _as_number(quotient)
+
+
+def highest(index: UOp) -> UOp | None:
+    """An upper bound in terms of sizes: a counter stays below its trip count, symbolic or not."""
+    scales, base = linear_form(index)
+    parts = [base]
+    for term, scale in scales.items():
+        end: Dim = term.high
+        if (sign := as_uop(scale)).high <= 0:
+            end = term.low
+        elif sign.low < 0:
+            return None
+        elif term.op is Ops.RANGE and term.src:
+            end = sub(term.source, 1)
+        elif term.op is Ops.MOD and term.rhs.low >= 0 and is_size(term.rhs):
+            end = sub(term.rhs, 1)
+        if isinstance(end, int) and abs(end * estimate(scale)) > _HUGE:
+            return None
+        parts.append(mul(scale, end))
+    return add(*parts)
+
+
+def least(index: UOp) -> int:
+    """Its lower bound, as a number that is safe to compute with in 64 bits."""
+    return max(index.low, -_HUGE)
+
+
+def most(index: UOp) -> int:
+    return min(index.high, _HUGE)
+
+
+def _is_symbolic(index: UOp) -> bool:
+    return any(rng.src for rng in index.counters) or any(t.op is Ops.MUL for t in index.src)
+
+
+def is_negative(index: UOp) -> bool:
+    """Whether that is certain for every value of the counters and variables."""
+    if index.high < 0 or index.low >= 0 or not _is_symbolic(index):
+        return index.high < 0
+    return (bound := highest(index)) is not None and bound.high < 0
+
+
+def is_natural(index: UOp) -> bool:
+    """Whether it is certainly 0 or more."""
+    return index.low >= 0 or (_is_symbolic(index) and is_negative(sub(-1, index)))
+
+
+def is_within(index: UOp, size: Dim) -> bool:
+    """Whether it is certainly from 0 to `size - 1`."""
+    is_below = index.high < size if isinstance(size, int) else is_negative(sub(index, size))
+    return is_below and is_natural(index)
 
 
 def factors_of(sizes: Iterable[Dim]) -> list[Dim]:
@@ -225,7 +372,7 @@ def factors_of(sizes: Iterable[Dim]) -> list[Dim]:
         weights, offset = terms(size)
         if len(weights) == 1 and not offset:
             ((term, weight),) = weights.items()
-            found += [weight, *_factors(term)]
+            found += [weight, *factors(term)]
         else:
             found.append(size)
     return found
@@ -261,6 +408,10 @@ def divide_by_a_constant(x: UOp, size: UOp) -> UOp | None:
     if (found := _common_factor(x, n)) is not None:
         factor, major, _ = found
         return floordiv(major, n // factor)
+    if x.op is Ops.AFFINE and x.arg.weights == (1,) and not x.ranges:  # A size, halved twice.
+        (term,), offset = x.src, x.arg.offset
+        if term.op is Ops.IDIV and term.rhs.op is Ops.CONST and (inner := term.rhs.arg) > 0:
+            return floordiv(add(term.lhs, offset * inner), inner * n)
     if x.op in (Ops.IDIV, Ops.MOD) and x.rhs.op is Ops.CONST and (inner := x.rhs.arg) > 0:
         if x.op is Ops.IDIV:
             return floordiv(x.lhs, inner * n)
@@ -286,6 +437,23 @@ def take_the_remainder_by_a_constant(x: UOp, size: UOp) -> UOp | None:
     return None
 
 
+@rule(Pattern({Ops.IDIV, Ops.MOD}, any_("x", INDEX), any_("size"), name="node"))
+def divide_by_a_symbolic_size(node: UOp, x: UOp, size: UOp) -> UOp | None:
+    """`i * n + j` gives i and j, if j counts to n. Were n 0, there would be no j."""
+    if size.op is Ops.CONST or x.shape or size.low < (0 if x.counters else 1) or not is_size(size):
+        return None
+    scales, base = linear_form(x)
+    pairs: list[tuple[Dim, Dim]] = [*scales.items(), (1, base)]
+    parts = [(term, exact_quotient(scale, size)) for term, scale in pairs]
+    whole = add(*[mul(term, quotient) for term, quotient in parts if quotient is not None])
+    rest = sub(x, mul(whole, size))
+    if is_within(rest, size):
+        return whole if node.op is Ops.IDIV else rest
+    if whole is ZERO:
+        return None
+    return add(whole, floordiv(rest, size)) if node.op is Ops.IDIV else mod(rest, size)
+
+
 @rule(Pattern({Ops.MAX, Ops.MIN}, any_("x", INDEX), any_("y"), name="choice"))
 def choose_by_bounds(choice: UOp, x: UOp, y: UOp) -> UOp | None:
     gap = sub(x, y)
@@ -302,9 +470,9 @@ def write_at_most_as_less(x: UOp, y: UOp) -> UOp:
 @rule(_on_indices(Ops.CMPLT))
 def compare_the_difference_with_zero(x: UOp, y: UOp) -> UOp:
     gap = sub(x, y)
-    if gap.high < 0 or gap.low >= 0:
-        return TRUE if gap.high < 0 else FALSE
-    return gap < ZERO
+    if is_negative(gap):
+        return TRUE
+    return FALSE if is_natural(gap) else gap < ZERO
 
 
 @rule(_on_indices(Ops.CMPEQ))

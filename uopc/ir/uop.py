@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from uopc.dtype import INDEX, DType, Number, convert, dtypes
-from uopc.ir.ops import BLOCKS, COMPARISONS, ELEMENTWISE, Ops, Var
+from uopc.ir.ops import BLOCKS, COMPARISONS, ELEMENTWISE, Ops
 
 Dim: TypeAlias = "int | UOp"
 Shape: TypeAlias = "tuple[int | UOp, ...]"
@@ -184,7 +184,7 @@ class UOp:
             return self
         shape, count = self.shape, len(self.src)
         if len(inputs) > count:
-            sizes = iter(inputs[count:])
+            sizes = (size.arg if size.op is Ops.CONST else size for size in inputs[count:])
             shape = tuple(size if isinstance(size, int) else next(sizes) for size in shape)
         node = UOp(self.op, self.dtype, inputs[:count], self.arg, shape)
         node.origin = node.origin or self.origin
@@ -194,10 +194,10 @@ class UOp:
         """This `Variable` with a value, ready to be used as a size or an index."""
         if self.op is not Ops.VAR:
             raise TypeError("bind: only a Variable takes a value")
-        name, low, high, _ = self.arg
+        name, low, high, *_ = self.arg
         if value != int(value) or not low <= value <= high:
             raise ValueError(f"bind: {name} is a whole number from {low} to {high}, got {value}")
-        return UOp(Ops.VAR, INDEX, arg=Var(name, low, high, int(value)))
+        return UOp(Ops.VAR, INDEX, arg=self.arg._replace(bits=int(value)))
 
     def const_like(self, value: Operand) -> UOp:
         return value if isinstance(value, UOp) else const(value, self.dtype)
@@ -391,7 +391,8 @@ def _bounds(node: UOp) -> tuple[int, int]:
     if op is Ops.CONST:
         return node.arg, node.arg
     if op is Ops.RANGE:
-        return 0, node.arg.size - 1
+        # A counter with one value would fold to 0, though a symbolic loop may not run at all.
+        return 0, max(src[0].high - 1, 1) if src else node.arg.size - 1
     if op is Ops.VAR:
         return node.arg.low, node.arg.high
     if op is Ops.AFFINE:
@@ -399,6 +400,9 @@ def _bounds(node: UOp) -> tuple[int, int]:
         for term, weight in zip(src, node.arg.weights, strict=True):
             low += weight * (term.low if weight > 0 else term.high)
             high += weight * (term.high if weight > 0 else term.low)
+        if low < 0 < high and any(term.op is Ops.MUL for term in src):
+            least, most = _polynomial_bounds(node)
+            return max(low, least), min(high, most)
         return low, high
     if op is Ops.NEG:
         return -src[0].high, -src[0].low
@@ -414,6 +418,29 @@ def _bounds(node: UOp) -> tuple[int, int]:
     if op is Ops.CAST and not src[0].dtype.is_float and src[0].dtype.itemsize < 8:
         return int(src[0].dtype.min), int(src[0].dtype.max)
     return INDEX.min, INDEX.max
+
+
+def _polynomial_bounds(node: UOp) -> tuple[int, int]:
+    """Measures each factor from its least value, which shows that `n * m - n` is not negative."""
+    weights: dict[tuple[UOp, ...], int] = {}
+    for term, weight in zip(node.src, node.arg.weights, strict=True):
+        expanded: list[tuple[tuple[UOp, ...], int]] = [((), weight)]
+        for factor in factors(term):
+            expanded = [x for f, w in expanded for x in (((*f, factor), w), (f, w * factor.low))]
+        for monomial, part in expanded:
+            weights[monomial] = weights.get(monomial, 0) + part
+    base = node.arg.offset + weights.pop((), 0)
+    reach = [w * math.prod(f.high - f.low for f in monomial) for monomial, w in weights.items()]
+    return base + sum(min(x, 0) for x in reach), base + sum(max(x, 0) for x in reach)
+
+
+def factors(term: UOp) -> list[UOp]:
+    """Of a product of indices in normal form, which nests to the left."""
+    found = []
+    while term.op is Ops.MUL:
+        found.append(term.rhs)
+        term = term.lhs
+    return [term, *reversed(found)]
 
 
 def toposort(
@@ -449,6 +476,10 @@ def upper(size: Dim) -> int:
     return size if isinstance(size, int) else size.high
 
 
-def capacity(shape: Shape) -> int:
-    """The elements that memory for `shape` must hold."""
-    return math.prod(map(upper, shape))
+def is_fixed(shape: Iterable[Dim]) -> bool:
+    return UOp not in map(type, shape)
+
+
+def is_empty(shape: Shape) -> bool:
+    """Whether it has no elements at any values of its symbolic sizes."""
+    return 0 in map(upper, shape)

@@ -10,12 +10,12 @@ from typing import cast
 
 import numpy as np
 
+from uopc.decode.kv_cache import cache_length, prompt_length
 from uopc.dtype import dtypes
 from uopc.graph import Executor
 from uopc.ir.uop import Dim
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.jit import unguarded_jit
-from uopc.tensor.variable import Variable
 
 _CHUNK = 256  # The most tokens of a prompt that go through in one call.
 _MAX_IDLE = 2  # The states that a pool keeps between generations.
@@ -27,20 +27,20 @@ class DecodeState:
     def __init__(self, executor: Executor, batch: int, capacity: int) -> None:
         self.batch, self.capacity, self.length = batch, capacity, 0
         self._executor, self._chunk = executor, min(_CHUNK, capacity)
-        self._start = Variable("start", 0, capacity - 1)
-        self._count = Variable("count", 1, self._chunk)
+        self._start = cache_length("start", capacity)
+        self._count = prompt_length("count", 1, self._chunk)
         self._padding = Tensor.zeros(batch, dtype=dtypes.int32).contiguous().realize()
         self._buffers = {}
         for name, declared in executor.program.graphs["step"].inputs.items():
             if declared.shape is not None and "Filled" in declared.shape:
                 _, heads, _, depth = cast(Sequence[int], declared.shape)
-                # The spare slots let the bounds of the two Variables prove every write safe.
-                zeros = np.zeros((batch, heads, capacity + self._chunk, depth), np.float32)
+                zeros = np.zeros((batch, heads, capacity, depth), np.float32)
                 self._buffers[name] = Tensor(zeros, requires_grad=False)
         self._step = unguarded_jit(self._trace)
 
     def _trace(self, ids: Tensor, start: Dim, count: Dim) -> tuple[Tensor, Tensor]:
-        inputs = {name: buffer[:, :, : start + count] for name, buffer in self._buffers.items()}
+        filled = (None, None, (0, start + count), None)
+        inputs = {name: buffer.shrink(filled) for name, buffer in self._buffers.items()}
         slots = Tensor.arange(start, start + count, dtype=dtypes.int32)
         inputs |= {"ids": ids[:, :count], "slots": slots, "padding": self._padding}
         logits = self._executor.run("step", inputs).output()

@@ -20,13 +20,14 @@ from uopc.graph.registry import Function, OpContext, built_in
 from uopc.onnx import values
 from uopc.onnx.shape_fold import fold_on_host
 from uopc.onnx.values import AnyValue
+from uopc.tensor.sizes import fix_automatic
 
 Refusal = Callable[[Mapping[str, Any]], str | None]  # Why a node's attributes are not supported.
 
 _MAY_PASS_THROUGH = ("Cast", "Identity", "Slice", "ToHalf")
 _HOST_READERS: dict[str, Callable[[AnyValue], Any]] = {
     "Host": values.as_numbers,
-    "HostDims": values.as_host,
+    "HostDims": values.as_host_sizes,
     "Ints": values.as_ints,
     "Dims": values.as_dims,
     "int": lambda value: int(values.only_item(value)),
@@ -140,7 +141,8 @@ def op(
             if not domain and (result := fold_on_host(op_type, given, named)) is not None:
                 return [result]
             taken = [convert(position, value) for position, value in enumerate(given)]
-            if not symbolic and any(map(values.is_symbolic, taken)):
+            if not symbolic and (sizes := values.symbolic_sizes(taken)):
+                fix_automatic(f"{op_type} takes only fixed sizes", *sizes)
                 raise ValueError("a size is symbolic, and the op takes only numbers")
             result = function(*[context] * wants_context, *taken, **named)
             results = result[: len(context.node.outputs)] if type(result) is tuple else [result]

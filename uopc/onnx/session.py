@@ -49,14 +49,16 @@ def load(source: ModelSource, config: RuntimeConfig | None = None) -> Executor:
 class InferenceSession:
     """Runs a model from a path, bytes or a ModelProto, on NumPy arrays.
 
-    It runs on the first of `providers` that is available, or else on the default device.
+    It runs on the first of `providers` that is available, or else on the default device. The
+    dimensions named in `varying` are symbolic from the first run, not only once they have changed.
     """
 
     def __init__(
         self, path_or_bytes: ModelSource, sess_options: options.SessionOptions | None = None,
-        providers: Sequence[Any] | None = None, provider_options: Any = None, **others: Any,
+        providers: Sequence[Any] | None = None, provider_options: Any = None, *,
+        varying: Sequence[str] = (), **others: Any,
     ) -> None:  # fmt: skip
-        self._model = read_model(path_or_bytes)
+        self._model, self._config = read_model(path_or_bytes), RuntimeConfig(varying=varying)
         self._options = sess_options or options.SessionOptions()
         self._device = options.device_for(providers, provider_options)
         options.warn_unless_among("argument", others, options.KEYWORD_HINTS)
@@ -119,7 +121,7 @@ class InferenceSession:
     def _executor_for(self, fed: Collection[str]) -> Executor:
         with no_grad(), self._settings():
             program, params = fold_constants(*import_model(self._model, fed=fed))
-            return Executor(program, params=params)
+            return Executor(program, self._config, params=params)
 
     def _unaliased(self, executor: Executor, feeds: Mapping[str, Unchecked]) -> Executor:
         """If sizes with one name differ in these feeds, an Executor that names them apart."""
@@ -137,7 +139,7 @@ class InferenceSession:
             program, main = copy.copy(executor.program), copy.copy(main)
             main.inputs = {spec.name: spec for spec in inputs}
             program.graphs = program.graphs | {MAIN: main}
-            self._renamed[key] = Executor(program, params=executor.named_params())
+            self._renamed[key] = Executor(program, self._config, params=executor.named_params())
         return self._renamed[key]
 
     def _feeds(self, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from uopc.ir import symbolic
 from uopc.ir.ops import Ops
 from uopc.ir.uop import Dim, UOp
 from uopc.onnx.values import MAX_HOST_ELEMENTS, AnyValue, Host, is_symbolic, sizes_array
+from uopc.tensor.sizes import is_automatic, value_now
 
 
 class _CannotFold(Exception):
@@ -21,9 +22,9 @@ class _CannotFold(Exception):
 
 
 def _decided(condition: UOp) -> bool:
-    if condition.op is not Ops.CONST:
+    if condition.op is not Ops.CONST and not is_automatic(condition):
         raise _CannotFold
-    return bool(condition.arg)
+    return bool(value_now(condition))
 
 
 def _less(a: Dim, b: Dim) -> bool:

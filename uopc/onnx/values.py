@@ -4,17 +4,18 @@ A value is a Tensor; a small array on the host; a list, for a sequence; or None,
 optional. A host array of dtype object stands for int64, with some elements symbolic sizes.
 """
 
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from uopc.dtype import DType, dtypes, to_dtype
+from uopc.graph.dims import sizes_array as sizes_array
 from uopc.ir.ops import Ops
-from uopc.ir.symbolic import as_dim
-from uopc.ir.uop import Dim, UOp, toposort
+from uopc.ir.uop import UOp, toposort
 from uopc.tensor import Tensor
 from uopc.tensor.autograd.tape import mode, outside_the_trace
+from uopc.tensor.ops.data_dependent import size_from
+from uopc.tensor.sizes import fix_automatic, same_shape
 
 # As the annotation of an operator's input, each selects a conversion (see `registry.py`).
 Host: TypeAlias = np.ndarray[Any, Any]
@@ -25,23 +26,22 @@ AnyValue: TypeAlias = Any  # Any kind of value, unconverted.
 Unwidened: TypeAlias = Tensor  # Unlike with `Tensor`, fp16 and bf16 are not widened to float32.
 
 MAX_HOST_ELEMENTS = 64  # Enough for any shape, or list of axes or pads.
+_MAX_SIZES_READ, _TYPICAL_SIZE = 4, 256
+
+
+def symbolic_sizes(value: AnyValue) -> list[UOp]:
+    """Those in the shape of a tensor, or among the elements of a host array."""
+    if isinstance(value, list):
+        return [size for item in value for size in symbolic_sizes(item)]
+    if isinstance(value, np.ndarray):
+        return [x for x in value.flat if isinstance(x, UOp)] if value.dtype.kind == "O" else []
+    return [x for x in value.shape if isinstance(x, UOp)] if isinstance(value, Tensor) else []
 
 
 def is_symbolic(value: AnyValue) -> bool:
-    """Whether a tensor has a symbolic shape, or a host array has symbolic elements."""
-    if isinstance(value, list):
-        return any(map(is_symbolic, value))
     if isinstance(value, np.ndarray):
         return bool(value.dtype.kind == "O")
-    return isinstance(value, Tensor) and any(isinstance(size, UOp) for size in value.shape)
-
-
-def sizes_array(sizes: Sequence[Dim] | Host, shape: Sequence[int] | None = None) -> Host:
-    """A host array of int64, or of objects if a size is symbolic."""
-    items = [as_dim(size) for size in (sizes.flat if isinstance(sizes, np.ndarray) else sizes)]
-    array = np.empty(len(items), object if UOp in map(type, items) else np.int64)
-    array[:] = items
-    return array.reshape(getattr(sizes, "shape", len(items)) if shape is None else shape)
+    return bool(symbolic_sizes(value))
 
 
 def type_of(value: Tensor | Host) -> DType:
@@ -69,15 +69,32 @@ def as_float(x: Tensor) -> Tensor:
     return x._widened() if x.dtype.is_float else x.double()
 
 
+def as_host_sizes(value: AnyValue) -> HostDims:
+    """`as_host`, but a few integers that depend on the plan's inputs become symbolic sizes."""
+    if not (is_traced(value) and value.dtype is dtypes.int64 and mode.trace.may_read_sizes):
+        return as_host(value)
+    if not isinstance(count := value.numel(), int) or count > _MAX_SIZES_READ:
+        return as_host(value)
+    flat = value.reshape(count)
+    return sizes_array([size_from(flat[n], _TYPICAL_SIZE) for n in range(count)], value.shape)
+
+
 def as_host(value: AnyValue) -> Host:
     """Reads a tensor, which splits the plan if it depends on the plan's inputs."""
     if isinstance(value, np.ndarray):
         return value
     x = as_tensor(value)
-    if mode.trace is not None and not any(map(_is_trace_input, toposort([x.uop]))):
+    if mode.trace is not None and not is_traced(x):
         with outside_the_trace():
             return as_host(Tensor._on(x.device, x.uop))
     return x.numpy().astype(x.dtype.name, copy=False)
+
+
+def is_traced(value: AnyValue) -> bool:
+    """Whether it is a tensor whose elements depend on the inputs of the plan being traced."""
+    if mode.trace is None or not isinstance(value, Tensor):
+        return False
+    return any(map(_is_trace_input, toposort([value.uop])))
 
 
 def _is_trace_input(node: UOp) -> bool:
@@ -89,12 +106,13 @@ def _is_trace_input(node: UOp) -> bool:
 def as_numbers(value: AnyValue) -> Host:
     """`as_host`, but symbolic elements are an error."""
     if is_symbolic(array := as_host(value)):
+        fix_automatic("an operator needs it as a number", *array.flat)
         raise ValueError(f"expected numbers, got the symbolic {array.tolist()}")
     return array
 
 
 def as_dims(value: AnyValue) -> Dims:
-    if (array := as_host(value)).dtype.kind not in "iuO":
+    if (array := as_host_sizes(value)).dtype.kind not in "iuO":
         raise TypeError(f"expected integers, got {array.dtype}")
     return array.ravel().tolist()
 
@@ -122,5 +140,5 @@ def require_rank(x: Tensor, least: int, most: int | None = None) -> None:
 
 
 def require_shape(name: str, x: Tensor, *shape: Any) -> None:
-    if x.shape != shape:
+    if not same_shape(x.shape, shape):
         raise ValueError(f"expected {name} of shape {shape}, got {x.shape}")

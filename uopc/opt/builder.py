@@ -10,11 +10,11 @@ a heuristic needs no special cases for small sizes.
 import math
 from collections.abc import Iterable
 
-from uopc.ir.kernel import Kernel, own_ranges, size_of, unused_id, volume
+from uopc.ir.kernel import Kernel, own_ranges, size_of, unused_id
 from uopc.ir.ops import AxisType
 from uopc.ir.opts import Opt, OptOps
 from uopc.ir.uop import UOp
-from uopc.opt.queries import ceil_div, iteration_space
+from uopc.opt.queries import ceil_div
 from uopc.opt.scheduler import Scheduler, axes_counted_by
 from uopc.params.cpu import CPU
 
@@ -78,7 +78,7 @@ class ScheduleBuilder:
 
     def tile(self, axis: int | None, amount: int) -> tuple[int | None, int | None]:
         """Returns the outer and the inner loop, or None for one that has a single iteration."""
-        if amount >= self.size(axis):
+        if (rng := self.find(axis)) is None or (amount > rng.high and not rng.src):
             return None, axis if self.size(axis) > 1 else None
         return axis, self.split(OptOps.TILE, axis, amount)
 
@@ -105,20 +105,13 @@ class ScheduleBuilder:
         for axis in self.live(axes):
             if tasks < 2:
                 return
-            size = self.size(axis)
+            size, threads = self.size(axis), self.target.threads
             divisors = (n for n in range(tasks, 2 * tasks + 1) if size % n == 0)
             count = size if size < 2 * tasks else next(divisors, tasks)
-            if self.is_symbolic(axis) and size > count:
-                self._thread_cyclically(axis, count)
+            if self.is_symbolic(axis):
+                # A short one may have one iteration at run time, so the next axis is split too.
+                count = min(tasks, threads) if size <= CPU.short_symbolic_axis else tasks
+                tasks = ceil_div(tasks, count) if size > CPU.short_symbolic_axis else tasks
             else:
-                self.split(OptOps.THREAD, axis, count)
-            tasks = ceil_div(tasks, count) if count < max(tasks // 2, self.target.threads) else 1
-
-    def _thread_cyclically(self, axis: int, tasks: int) -> None:
-        """Assigns short chunks round-robin, so that tasks balance whatever the run-time size."""
-        later = set(self.kernel.rngs[self.position(axis) + 1 :])
-        inside = max(volume(later & iteration_space(block)) for block in self.kernel.blocks)
-        chunk = min(ceil_div(CPU.chunk_elements, inside), self.size(axis) // (2 * tasks))
-        self.tile(axis, chunk)
-        _, cycle = self.tile(axis, tasks)
-        self.split(OptOps.THREAD, cycle, tasks)
+                tasks = ceil_div(tasks, count) if count < max(tasks // 2, threads) else 1
+            self.split(OptOps.THREAD, axis, count)

@@ -15,10 +15,20 @@ from typing import NamedTuple
 
 from uopc.dtype import is_whole
 from uopc.ir.gpu_layout import THREAD_BLOCK_AXES
-from uopc.ir.kernel import REDUCING, Kernel, is_unrolled, own_ranges, size_of, stride, unused_id
+from uopc.ir.kernel import (
+    REDUCING,
+    Kernel,
+    is_unrolled,
+    own_ranges,
+    size_of,
+    stride,
+    trip_count,
+    unused_id,
+)
 from uopc.ir.ops import AxisType, Ops
 from uopc.ir.opts import KernelInfo, Opt, OptOps
 from uopc.ir.printer import nest
+from uopc.ir.symbolic import ceildiv, product
 from uopc.ir.uop import UOp
 from uopc.ir.verify import verify_kernel
 from uopc.opt.errors import (
@@ -29,7 +39,7 @@ from uopc.opt.errors import (
     OverLimit,
     WrongAxisType,
 )
-from uopc.opt.queries import ceil_div, unrolled_volume
+from uopc.opt.queries import unrolled_volume
 from uopc.opt.transforms import common, gpu, tensor_cores, transforms_for
 from uopc.target import Target
 
@@ -345,8 +355,8 @@ def _apply_padto(scheduler: Scheduler, opt: Opt) -> Kernel:
         raise BadAmount("the multiple is 0")
     if is_unrolled(rng):
         raise WrongAxisType("an unrolled axis cannot be padded")
-    size = ceil_div(size_of(rng), multiple) * multiple
-    return common.replace_axis(scheduler.ast, rng, rng.arg._replace(size=size))
+    trips = product([ceildiv(trip_count(rng), multiple), multiple])
+    return common.replace_axis(scheduler.ast, rng, rng.arg, trips)
 
 
 @_handles(OptOps.PREFETCH)

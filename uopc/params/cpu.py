@@ -17,7 +17,7 @@ class CpuParams:
     tasks_per_thread: int = 8  # At most. Spare tasks balance the load.
     task_work: int = 40_000  # The least for a task, so a second thread pays from twice this.
     task_cycles: int = 6000  # Less is not worth waking a thread for.
-    chunk_elements: int = 1 << 15  # Kept together in a cyclic split, so that a task still streams.
+    short_symbolic_axis: int = 32  # An estimate up to this cannot be relied on to fill the threads.
 
     # The cost model of a GEMM's register tile (`register_tile.py`).
     max_tile_rows: int = 12  # Even where the registers would hold more.

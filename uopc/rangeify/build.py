@@ -10,7 +10,7 @@ from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.kernel import load, param, store
 from uopc.ir.ops import ELEMENTWISE, Combine, Ops, Stage
 from uopc.ir.rewrite import Pattern, Rules, rewrite
-from uopc.ir.uop import UOp, capacity, upper
+from uopc.ir.uop import Dim, UOp
 from uopc.rangeify.canonicalize import memory_order
 from uopc.rangeify.indexing import Point
 from uopc.rangeify.kernel_draft import Computed, Element, KernelDraft, Staged
@@ -45,17 +45,18 @@ class KernelBuilder:
 
     def _param(self, node: UOp) -> UOp:
         if node not in self.params:
-            self.params[node] = param(len(self.params), node.dtype, capacity(node.shape))
+            self.params[node] = param(len(self.params), node.dtype, sym.product(node.shape))
         return self.params[node]
 
     def _address(self, node: UOp, point: Point, axes: Sequence[int] | None = None) -> UOp:
         if axes is None:
             axes = self._layouts.get(node, range(len(node.shape)))
-        parts, stride = [], 1
+        parts: list[UOp] = []
+        stride: Dim = 1
         for axis in reversed(axes):
-            parts.append((point.at[axis], stride))
-            stride *= upper(node.shape[axis])
-        return sym.weighted_sum(parts)
+            parts.append(sym.mul(point.at[axis], stride))
+            stride = sym.product([stride, node.shape[axis]])
+        return sym.add(*parts)
 
     def _value(self, element: Element) -> UOp:
         if (value := self._values.get(element)) is not None:
@@ -69,7 +70,7 @@ class KernelBuilder:
     def _stage(self, item: Staged) -> None:
         node, point, axes, loops, scan = item
         value = self._values.pop(Element(node, point))
-        size = capacity(tuple([node.shape[axis] for axis in axes]))
+        size = sym.elements(tuple([node.shape[axis] for axis in axes]))
         src = (loops, value, self._address(node, point, axes))
         self._stages[node] = UOp(Ops.STAGE, value.dtype, src, Stage(size, scan)), axes
 
@@ -103,8 +104,8 @@ class KernelBuilder:
         def read_the_index(placeholder: UOp) -> UOp | None:
             if placeholder not in self._draft.gathered:
                 return None
-            index = self._value(self._draft.gathered[placeholder]).cast(INDEX)
-            return sym.clamp(index, 0, placeholder.high)
+            index, size = self._draft.gathered[placeholder]
+            return sym.clamp(self._value(index).cast(INDEX), 0, sym.maximum(size - 1, 0))
 
         return rewrite(ast, rules)
 
@@ -117,7 +118,7 @@ class KernelBuilder:
         ranges = list(self._draft.ranges)
         if not self._draft.matmuls:
             ranges = memory_order(ranges, values)
-            picked = [self._value(element).ranges for element in self._draft.gathered.values()]
+            picked = [self._value(index).ranges for index, _ in self._draft.gathered.values()]
             ranges.sort(key=lambda rng: not all(rng in index for index in picked))
         for item in self._draft.items:
             matmul = matmul_in_graph(item.node) if isinstance(item, Computed) else None

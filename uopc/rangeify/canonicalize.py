@@ -16,15 +16,17 @@ from uopc.ir.kernel import (
     make_range,
     own_guards,
     own_ranges,
+    param,
     replace_ranges,
-    size_of,
+    total_trips,
+    trip_count,
     unused_id,
     with_loops,
     written_index,
 )
-from uopc.ir.ops import AxisType, Ops, Slot
+from uopc.ir.ops import AxisType, Ops
 from uopc.ir.rewrite import Pattern, Rules, any_, rewrite, substitute
-from uopc.ir.uop import UOp, toposort
+from uopc.ir.uop import Dim, UOp, factors, toposort, upper
 
 _MASKS = Rules("guards")  # Turns masks into guards, so that loops skip what a mask hides.
 
@@ -49,7 +51,7 @@ def memory_order(ranges: Sequence[UOp], values: Sequence[UOp]) -> list[UOp]:
 
 
 def _by_stride(ranges: Sequence[UOp], index: UOp) -> list[UOp]:
-    weights = sym.weights_of(index).items()
+    weights = [(term, sym.estimate(scale)) for term, scale in sym.linear_form(index)[0].items()]
     strides = {rng: [abs(w) for term, w in weights if rng in term.counters] for rng in ranges}
     return sorted(ranges, key=lambda rng: -max(strides[rng], default=0))
 
@@ -78,17 +80,18 @@ def _split_a_divided_range(ast: UOp) -> UOp | None:
     for node in nodes:
         if node.op not in (Ops.IDIV, Ops.MOD) or node.dtype is not INDEX:
             continue
-        if node.rhs.op is not Ops.CONST or (divisor := node.rhs.arg) < 2:
+        if upper(divisor := sym.as_dim(node.rhs)) < 2 or not sym.is_size(node.rhs):
             continue
-        for rng, weight in sym.weights_of(node.lhs).items():
-            if rng.op is not Ops.RANGE or divisor % weight:
+        for rng, scale in sym.linear_form(node.lhs)[0].items():
+            if rng.op is not Ops.RANGE or (rng.arg.ordered and rng.arg.type is AxisType.REDUCE):
                 continue
-            is_scan = rng.arg.ordered and rng.arg.type is AxisType.REDUCE
-            inner_size = divisor // abs(weight)
-            if is_scan or not 1 < inner_size < size_of(rng) or size_of(rng) % inner_size:
+            step = scale if sym.estimate(scale) > 0 else sym.as_dim(-scale)
+            if (inner_size := sym.exact_quotient(divisor, step)) is None or upper(inner_size) < 2:
                 continue
-            outer = make_range(rng.arg._replace(size=size_of(rng) // inner_size))
-            inner = make_range(rng.arg._replace(id=unused_id(nodes), size=inner_size))
+            if (outer_size := sym.exact_quotient(trip_count(rng), inner_size)) in (None, 1):
+                continue
+            outer = make_range(rng.arg, outer_size)
+            inner = make_range(rng.arg._replace(id=unused_id(nodes)), inner_size)
             value = sym.add(sym.mul(outer, inner_size), inner)
             return replace_ranges(ast, {rng: value}, {rng: (outer, inner)})
     return None
@@ -112,9 +115,10 @@ def bound_a_masked_reduction(fold: UOp, value: UOp) -> UOp:
 def _is_bound(condition: UOp, ranges: Collection[UOp]) -> bool:
     if condition.op is not Ops.CMPLT or condition.rhs is not sym.ZERO:
         return False
-    terms = sym.weights_of(condition.lhs)
-    is_linear = all(term.op in (Ops.RANGE, Ops.VAR) and not term.src for term in terms)
-    return is_linear and any(term in ranges for term in terms)
+    scales, base = sym.linear_form(condition.lhs)
+    are_sizes = all(sym.is_size(sym.as_uop(part)) for part in (base, *scales.values()))
+    is_linear = are_sizes and all(term.op is Ops.RANGE for term in scales)
+    return is_linear and any(isinstance(scales.get(rng), int) for rng in ranges)
 
 
 def _without_gates(value: UOp, bounds: Collection[UOp]) -> UOp:
@@ -123,7 +127,7 @@ def _without_gates(value: UOp, bounds: Collection[UOp]) -> UOp:
     for node in toposort([value]):
         if node.gate is not None and node.buffer.op is Ops.PARAM:
             buffer, index, gate = node.src
-            read = sym.weights_of(index).keys()
+            read = sym.linear_form(index)[0].keys()
             kept = [c for c in sym.conjuncts(gate) if c not in bounds or not c.ranges <= read]
             ungated[node] = load(buffer, index, sym.conjoin(*kept))
     return substitute([value], ungated)[0]
@@ -153,32 +157,47 @@ def _bound_stages_by_their_readers(ast: UOp) -> UOp:
 
 def _merge_two_ranges(ast: UOp) -> UOp | None:
     """Two loops become one if the kernel reads them only as `outer * size + inner`."""
-    nodes = toposort([ast])
-    # Each way in which the kernel reads a counter, as a weighted sum.
-    sums = [sym.weights_of(node) for node in nodes if node.op is Ops.AFFINE]
-    for node in nodes:
-        if node.op is not Ops.AFFINE:
-            read = guards_in(node) if node.op is Ops.LOOPS else node.src
-            sums += [{source: 1} for source in read if source.op is Ops.RANGE]
+    readings = _readings_of_counters(ast)
     for block in blocks_of(ast):
-        ranges = own_ranges(block)
-        for outer, inner in itertools.pairwise(ranges):
+        for outer, inner in itertools.pairwise(own_ranges(block)):
             if outer.arg.type is inner.arg.type and all(
-                weights.get(outer, 0) == weights.get(inner, 0) * size_of(inner) for weights in sums
+                scales.get(outer, 0) == sym.product([scales.get(inner, 0), trip_count(inner)])
+                for scales in readings
             ):
-                both = make_range(inner.arg._replace(size=size_of(outer) * size_of(inner)))
+                both = make_range(inner.arg, total_trips([outer, inner]))
                 values = {outer: sym.ZERO, inner: both}
                 return replace_ranges(ast, values, {outer: (), inner: (both,)})
     return None
 
 
+def _readings_of_counters(ast: UOp) -> list[dict[UOp, Dim]]:
+    """Each way in which the kernel reads counters, as the scale of each."""
+    indices: dict[UOp, None] = {}
+    for node in toposort([ast]):
+        if node.dtype is not INDEX or node.op not in (Ops.AFFINE, Ops.MUL):
+            read = guards_in(node) if node.op is Ops.LOOPS else node.src
+            indices.update((x, None) for x in read if x.dtype is INDEX and x.counters)
+    readings = [sym.linear_form(index)[0] for index in indices]
+    products = [term for scales in readings for term in scales if term.op is Ops.MUL]
+    return readings + [{factor: 1} for term in products for factor in factors(term)]
+
+
 def _renumber(ast: UOp) -> tuple[Kernel, list[UOp]]:
     nodes = toposort([ast])
-    ranges = [rng for block in reversed(blocks_of(ast)) for rng in own_ranges(block)]
-    renamed = {rng: make_range(rng.arg._replace(id=number)) for number, rng in enumerate(ranges)}
-    order = tuple(renamed.values())
     arguments = [node for op in (Ops.PARAM, Ops.VAR) for node in nodes if node.op is op]
-    for number, node in enumerate(arguments):
-        arg = Slot(number) if node.op is Ops.PARAM else node.arg._replace(name=str(number))
-        renamed[node] = UOp(node.op, node.dtype, (), arg, node.shape)
+    renamed = {
+        node: UOp(Ops.VAR, node.dtype, (), node.arg._replace(name=str(number)))
+        for number, node in enumerate(arguments)
+        if node.op is Ops.VAR
+    }
+
+    def resized(size: Dim) -> Dim:
+        return size if isinstance(size, int) else substitute([size], renamed, sym.SIMPLIFY)[0]
+
+    for number, node in enumerate(arguments[: len(arguments) - len(renamed)]):
+        renamed[node] = param(number, node.dtype, resized(node.shape[0]))
+    ranges = [rng for block in reversed(blocks_of(ast)) for rng in own_ranges(block)]
+    for number, rng in enumerate(ranges):
+        renamed[rng] = make_range(rng.arg._replace(id=number), resized(trip_count(rng)))
+    order = tuple([renamed[rng] for rng in ranges])
     return Kernel(substitute([ast], renamed, sym.SIMPLIFY)[0], order), arguments

@@ -20,7 +20,7 @@ from uopc.ir import symbolic as sym
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.kernel import volume, widens_16_bit_float
 from uopc.ir.ops import ELEMENTWISE, MOVEMENT, PARTIAL_WRITES, UNPADDED_MOVEMENT, AxisType, Ops
-from uopc.ir.uop import UOp, capacity, toposort, upper
+from uopc.ir.uop import UOp, is_empty, toposort
 from uopc.params.fusion import FusionParams
 from uopc.rangeify.fusion_cost import FusionCosts, is_free, work_of
 from uopc.rangeify.indexing import SCALAR, Point, source_point
@@ -45,7 +45,7 @@ class Fuser:
         self._uses: dict[UOp, Uses] = {}
         for position, node in reversed(list(enumerate(nodes))):
             uses = self._uses.pop(node, {})
-            if node.op is Ops.PARAM or not capacity(node.shape):
+            if node.op is Ops.PARAM or is_empty(node.shape):
                 continue
             if node in stored or (uses and not self._fuse(node, uses)):
                 self._store(node, position, uses)
@@ -53,7 +53,7 @@ class Fuser:
 
     def _use(self, draft: KernelDraft, node: UOp, point: Point) -> Element | None:
         """Records that a kernel reads `node` at `point`. None if that can never happen."""
-        if point.gate is sym.FALSE or not capacity(node.shape):
+        if point.gate is sym.FALSE or is_empty(node.shape):
             return None
         point = point if node.shape else SCALAR
         self._uses.setdefault(node, {}).setdefault(draft, {})[point] = None
@@ -118,7 +118,7 @@ class Fuser:
             return math.inf, f"one kernel reads it in more than {params.max_points} ways"
         if all(node in draft.dequantising for draft in uses):
             return 0, ""
-        size = capacity(node.shape)
+        size = sym.elements(node.shape)
         places = [(draft, point) for draft, points in uses.items() for point in points]
         evaluations = sum(volume(draft.loops_around(point)) for draft, point in places)
         is_once = len(places) == 1 and evaluations <= size
@@ -176,7 +176,7 @@ class Fuser:
 
     def _starves_threads(self, draft: KernelDraft, outer: Sequence[UOp], computed: UOp) -> bool:
         """Whether the work needs threads, and the `outer` loops are too short to give them any."""
-        elements, params = max(capacity(computed.shape), volume(draft.ranges)), self._params
+        elements, params = max(sym.elements(computed.shape), volume(draft.ranges)), self._params
         return volume(outer) < params.min_parallel_rows and elements > params.max_serial_elements
 
     def _stage(self, node: UOp, draft: KernelDraft, points: Collection[Point]) -> str | None:
@@ -201,7 +201,7 @@ class Fuser:
             return "it feeds a matmul and does not follow a small one"
         if len(draft.matmuls) >= params.max_matmuls:
             return "its reader has too many matmuls"
-        if sum(volume(draft.loops_around(point)) for point in points) <= capacity(node.shape):
+        if sum(volume(draft.loops_around(point)) for point in points) <= sym.elements(node.shape):
             return ""  # Nothing would be read twice.
         first = next(iter(points)).at
         for depth in range(len(draft.ranges), -1, -1):
@@ -211,8 +211,8 @@ class Fuser:
                 for axis, index in enumerate(first)
                 if not index.counters <= set(nest) or any(p.at[axis] is not index for p in points)
             )
-            row = math.prod(upper(node.shape[axis]) for axis in axes)
-            if axes and volume(nest) * row <= capacity(node.shape):
+            row = sym.elements(tuple([node.shape[axis] for axis in axes]))
+            if axes and volume(nest) * row <= sym.elements(node.shape):
                 break
         else:
             return "its reader does not go through it by rows"
@@ -295,4 +295,4 @@ def _is_ragged(index: UOp) -> bool:
     if index.op not in (Ops.IDIV, Ops.MOD):
         return False
     weights, offset = sym.terms(index.lhs)
-    return bool(offset) or any(term.op is Ops.VAR for term in weights)
+    return bool(offset) or any(term.op is Ops.VAR or sym.is_size(term) for term in weights)

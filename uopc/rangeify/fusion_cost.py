@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from uopc.dtype import INDEX
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, Ops
-from uopc.ir.uop import UOp, capacity, upper
+from uopc.ir.symbolic import elements, typical
+from uopc.ir.uop import UOp
 from uopc.params.fusion import CPU_FUSION, FusionParams
 
 # These two keep the analysis linear in the size of the graph.
@@ -52,7 +53,7 @@ class FusionCosts:
                         for root, share in list(shares[source].items())[-_MAX_TRACKED_REDUCTIONS:]:
                             own[root] = own.get(root, 0) + share / readers[source]
             if whole := [root for root, share in own.items() if math.isclose(share, 1)]:
-                self.reduction[node] = max(whole, key=lambda root: capacity(root.source.shape))
+                self.reduction[node] = max(whole, key=lambda root: elements(root.source.shape))
 
     def _is_boundary(self, node: UOp) -> bool:
         return node in self._stored or node.op in (Ops.PARAM, Ops.REDUCE)
@@ -62,7 +63,7 @@ class FusionCosts:
         for source in () if node.op is Ops.REDUCE else node.src:
             if not source.shape or is_free(source):
                 continue
-            if node.op is Ops.EXPAND and capacity(node.shape) >= ratio * capacity(source.shape):
+            if node.op is Ops.EXPAND and elements(node.shape) >= ratio * elements(source.shape):
                 continue  # It is hoisted, or stored on its own account.
             behind = {source} if self._is_boundary(source) else self._producers[source]
             if behind is None:
@@ -72,7 +73,7 @@ class FusionCosts:
 
     def traffic(self, node: UOp) -> float:
         """The cost of writing or reading all of a value once."""
-        return capacity(node.shape) * node.dtype.itemsize * self._params.byte_cost
+        return elements(node.shape) * node.dtype.itemsize * self._params.byte_cost
 
     def work(self, node: UOp) -> float:
         """The arithmetic of recomputing one element."""
@@ -99,7 +100,7 @@ class FusionCosts:
             return True
         if matmul.is_convolution:
             return False
-        shape, params = [upper(size) for size in reduction.source.shape], self._params
+        shape, params = [typical(size) for size in reduction.source.shape], self._params
         batch, depth, lhs, rhs = (
             math.prod(shape[axis] for axis in axes)
             for axes in (matmul.batch_axes, matmul.summed, matmul.lhs.axes, matmul.rhs.axes)
@@ -121,7 +122,7 @@ class FusionCosts:
         if fewest is None or not matmul or not reduction.dtype.is_float or matmul.is_convolution:
             return ()
         columns = [reduction.source.shape[axis] for axis in matmul.rhs.axes - matmul.lhs.axes]
-        if capacity(tuple(columns)) < fewest:
+        if elements(tuple(columns)) < fewest:
             return ()
         prologue, sources, waiting = set[UOp](), set[UOp](), [matmul.rhs.value]
         while waiting:

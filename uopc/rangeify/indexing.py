@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from uopc.ir import symbolic as sym
+from uopc.ir.dag import pad_offsets
 from uopc.ir.ops import Ops
 from uopc.ir.uop import Shape, UOp
 
@@ -43,8 +44,8 @@ def source_point(move: UOp, point: Point) -> tuple[Point, UOp]:
         starts = zip(move.src[1:], index, move.arg.steps, strict=True)
         index = [sym.add(sym.as_dim(start), sym.mul(i, step)) for start, i, step in starts]
     elif move.op is Ops.PAD:
-        for axis, shift in enumerate(move.arg.before):
-            if shift or before[axis] != move.shape[axis]:
+        for axis, shift in enumerate(pad_offsets(move)):
+            if shift != 0 or before[axis] != move.shape[axis]:
                 index[axis] = sym.sub(index[axis], shift)
                 inside = sym.conjoin(inside, *_within(index[axis], before[axis]))
     elif move.op is Ops.WINDOW:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from uopc.dtype import INDEX
 from uopc.ir import symbolic as sym
-from uopc.ir.kernel import guards_in, make_loops, make_range, ranges_in, size_of
+from uopc.ir.kernel import make_loops, make_range, ranges_in, trip_count
 from uopc.ir.ops import Axis, AxisType, Ops, Var
 from uopc.ir.uop import Dim, UOp, upper
 from uopc.params.fusion import FusionParams
@@ -18,6 +18,11 @@ class Element(NamedTuple):
 
     node: UOp
     point: Point
+
+
+class Gathered(NamedTuple):
+    element: Element  # Of the indices.
+    size: Dim  # Of the axis that it indexes.
 
 
 class OutputWrite(NamedTuple):
@@ -54,7 +59,7 @@ class KernelDraft:
     loops: UOp = sym.ZERO  # The LOOPS over its outputs.
     writes: list[OutputWrite] = field(default_factory=list)
     items: list[Computed | Staged] = field(default_factory=list)  # Readers come first.
-    gathered: dict[UOp, Element] = field(default_factory=dict)  # See `index_from_data`.
+    gathered: dict[UOp, Gathered] = field(default_factory=dict)  # See `index_from_data`.
     nests: dict[UOp, tuple[UOp, ...]] = field(default_factory=dict)  # A range, and those around it.
     reductions: list[UOp] = field(default_factory=list)
     matmuls: list[UOp] = field(default_factory=list)
@@ -86,27 +91,25 @@ class KernelDraft:
         ordered_axis: int | None = None,
     ) -> tuple[UOp, list[UOp]]:  # fmt: skip
         """A new LOOPS inside `nest`, and the counter for each size."""
-        index, ranges, guards = [], [], []
+        index, ranges = [], []
         for axis, size in enumerate(sizes):
             if size == 1:
                 index.append(sym.ZERO)
                 continue
             in_order = axis == ordered_axis
             own_kind = AxisType.OUTER if in_order and kind is AxisType.LOOP else kind
-            # A range of size 1 would fold to 0, and with it the guard of a symbolic size.
-            rng = make_range(Axis(len(self.nests), max(upper(size), 2), own_kind, in_order))
+            rng = make_range(Axis(len(self.nests), 0, own_kind, in_order), sym.as_dim(size))
             nest = self.nests[rng] = (*nest, rng)
             index.append(rng)
             ranges.append(rng)
-            guards.append(sym.sub(rng, size))
-        return make_loops(ranges, guards), index
+        return make_loops(ranges), index
 
     def index_from_data(self, element: Element, size: Dim) -> UOp:
         """A placeholder for an index that is read from data, until that has been built."""
         ranges = tuple(sorted(element.point.ranges, key=lambda rng: rng.arg.id))
         name = f"index{len(self.gathered)}"
         placeholder = UOp(Ops.VAR, INDEX, ranges, Var(name, 0, max(upper(size) - 1, 0)))
-        self.gathered[placeholder] = element
+        self.gathered[placeholder] = Gathered(element, size)
         return placeholder
 
     def visits_once(self, node: UOp, point: Point) -> bool:
@@ -114,9 +117,5 @@ class KernelDraft:
         axes = [(i, size) for i, size in zip(point.at, node.shape, strict=True) if size != 1]
         if point.gate is not sym.TRUE or len(axes) != len(self.ranges):
             return False
-        guards = {sym.sub(i, size) for i, size in axes if isinstance(size, UOp)}
-        return (
-            {i for i, _ in axes} == set(self.ranges)
-            and all(size_of(i) == upper(size) for i, size in axes)
-            and guards == set(guards_in(self.loops))
-        )
+        is_each_loop = {i for i, _ in axes} == set(self.ranges)
+        return is_each_loop and all(trip_count(i) == size for i, size in axes)

@@ -1,12 +1,15 @@
 """Rewrites of a graph before it is cut."""
 
+import math
+
 from uopc.dtype import dtypes
 from uopc.ir import dag
+from uopc.ir import symbolic as sym
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.kernel import widens_16_bit_float
 from uopc.ir.ops import MOVEMENT, PARTIAL_WRITES, UNPADDED_MOVEMENT, Ops
 from uopc.ir.rewrite import Pattern, Rules, any_, constant
-from uopc.ir.uop import UOp, capacity, upper
+from uopc.ir.uop import Dim, UOp, is_empty, is_fixed, upper
 from uopc.params.fusion import CPU_FUSION, GPU_FUSION, FusionParams
 
 _COMMON = Rules("prepare")
@@ -29,7 +32,7 @@ def cast_a_constant(cast: UOp, x: UOp) -> UOp | None:
 
 @rule(Pattern(PARTIAL_WRITES, name="write"))
 def drop_a_write_of_nothing(write: UOp) -> UOp | None:
-    return None if capacity(write.value.shape) else write.base
+    return write.base if is_empty(write.value.shape) else None
 
 
 PREPARE_FOR_CPU, PREPARE_FOR_GPU = Rules("prepare", _COMMON), Rules("prepare", _COMMON)
@@ -42,10 +45,13 @@ def split_a_long_reduction(reduction: UOp, x: UOp, params: FusionParams = CPU_FU
     The parts depend on the shape alone, which keeps the bits equal at any number of threads.
     """
     op, axes = reduction.arg
-    results = capacity(reduction.shape)
-    if not results or any(isinstance(size, UOp) for size in x.shape):
+    if not (results := sym.elements(reduction.shape)):
         return None
-    length, first = capacity(x.shape) // results, axes[0]
+    length, first = sym.elements(x.shape) // results, axes[0]
+    if results <= params.max_split_rows and is_fixed(reduction.shape):
+        # Without a split, no threads could share a symbolic sum that turns out to be long.
+        longest = math.prod(upper(x.shape[axis]) for axis in axes)
+        length = max(length, min(longest, params.min_split_elements))
     if matmul := matmul_in_graph(reduction):
         most_results = min(length // params.min_terms_per_result, params.max_split_results)
         has_tiles = all(factor.axes - matmul.summed for factor in matmul.factors)
@@ -59,20 +65,29 @@ def split_a_long_reduction(reduction: UOp, x: UOp, params: FusionParams = CPU_FU
     is_short = length < params.min_split_terms or length * results < params.min_split_elements
     if is_short or results > most_results:
         return None
-    size = upper(x.shape[first])
+    size = x.shape[first]
     wanted = min(length // params.min_part_terms, params.max_partial_results // results)
     wanted = min(wanted, params.max_parts)
-    parts = max(n for n in range(1, wanted + 1) if size % n == 0)
-    if (parts == 1 or 4 * parts < wanted) and parts < size:  # No good divisor, so pad.
-        parts = size if size <= 4 * wanted else wanted
-    chunk = -(-size // parts)
-    parts = -(-size // chunk)
+    parts, chunk = _equal_parts(size, wanted)
     head, tail = x.shape[:first], x.shape[first + 1 :]
-    x = dag.pad(x, [0] * len(x.shape), (*head, parts * chunk, *tail), dag.identity(op, x.dtype))
+    padded = (*head, sym.product([parts, chunk]), *tail)
+    x = dag.pad(x, [0] * len(x.shape), padded, dag.identity(op, x.dtype))
     x = dag.reshape(x, (*head, parts, chunk, *tail))
     order = [first, *range(first), *range(first + 1, len(x.shape))]
     partial = dag.reduce(dag.permute(x, order), op, [axis + 1 for axis in axes])
     return dag.reshape(dag.reduce(dag.contiguous(partial), op, [0]), reduction.shape)
+
+
+def _equal_parts(size: Dim, wanted: int) -> tuple[int, Dim]:
+    """About `wanted` parts that cover an axis, and the length of each."""
+    if not isinstance(size, int):
+        parts = max(min(wanted, upper(size)), 2)
+        return parts, sym.ceildiv(size, parts)
+    parts = max(n for n in range(1, wanted + 1) if size % n == 0)
+    if (parts == 1 or 4 * parts < wanted) and parts < size:  # No good divisor, so pad.
+        parts = size if size <= 4 * wanted else wanted
+    chunk = -(-size // parts)
+    return -(-size // chunk), chunk
 
 
 @PREPARE_FOR_GPU.rule(Pattern(Ops.REDUCE, any_("x"), name="reduction"))
@@ -84,19 +99,20 @@ def split_a_long_reduction_among_blocks(reduction: UOp, x: UOp) -> UOp | None:
 def split_a_long_scan(scan: UOp, x: UOp) -> UOp | None:
     """Each block scans a part, to which the total of the parts before it is then applied."""
     (axis, op), part = scan.arg, GPU_FUSION.scan_part
-    if any(isinstance(size, UOp) for size in x.shape) or (size := upper(x.shape[axis])) == 0:
+    if is_empty(x.shape):
         return None
-    scans = capacity(x.shape) // size
-    if size < GPU_FUSION.min_split_scan or not 0 < scans < GPU_FUSION.enough_scans:
+    length = sym.typical(size := x.shape[axis])
+    scans = sym.elements(x.shape) // length
+    if length < GPU_FUSION.min_split_scan or not 0 < scans < GPU_FUSION.enough_scans:
         return None
     if x.dtype.is_float and op in (Ops.ADD, Ops.MUL):  # As within one scan.
         x = x.cast(dtypes.float64)
-    head, tail, parts = x.shape[:axis], x.shape[axis + 1 :], -(-size // part)
+    head, tail, parts = x.shape[:axis], x.shape[axis + 1 :], sym.ceildiv(size, part)
     start, zeros = dag.identity(op, x.dtype), [0] * len(x.shape)
-    padded, in_parts = (*head, parts * part, *tail), (*head, parts, part, *tail)
+    padded, in_parts = (*head, sym.as_dim(parts * part), *tail), (*head, parts, part, *tail)
     within = dag.scan(dag.reshape(dag.pad(x, zeros, padded, start), in_parts), op, axis + 1)
     last = [(part - 1) * (other == axis + 1) for other in range(len(in_parts))]
-    totals = dag.slice_(within, last, (*head, parts - 1, 1, *tail))
+    totals = dag.slice_(within, last, (*head, sym.maximum(parts - 1, 0), 1, *tail))
     shift = [int(other == axis) for other in range(len(in_parts))]
     before = dag.pad(dag.scan(totals, op, axis), shift, (*head, parts, 1, *tail), start)
     whole = dag.reshape(dag.expand(before, in_parts).alu(op, within), padded)
@@ -110,4 +126,4 @@ def pad_before_widening(pad: UOp, x: UOp, fill: UOp) -> UOp | None:
     if not widens_16_bit_float(wide) or fill.arg != 0:
         return None
     x = dag.apply_steps(wide.source, steps)
-    return dag.pad(x, pad.arg.before, pad.shape, x.const_like(fill.arg)).cast(dtypes.float32)
+    return dag.pad(x, dag.pad_offsets(pad), pad.shape, x.const_like(fill.arg)).cast(dtypes.float32)

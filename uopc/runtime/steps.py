@@ -8,6 +8,8 @@ step's arguments name slots of that table. So one list serves every run of a pla
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from uopc.runtime.formulas import Formula
+
 
 class Argument(NamedTuple):
     """The word `table[slot] + offset`."""
@@ -23,13 +25,13 @@ class StopIfSet(NamedTuple):
 
 
 class EntryPoint(NamedTuple):
-    """A kernel's function in its machine code, and the shape of its launch."""
+    """A kernel's function in its machine code, and the shape of its launch, given its arguments."""
 
     symbol: str
-    grid: tuple[int, ...]  # Thread blocks on a GPU. On a CPU, one number: the tasks.
+    grid: tuple[Formula, ...]  # Thread blocks on a GPU. On a CPU, one number: the tasks.
     block: tuple[int, ...] = ()
     shared_bytes: int = 0
-    scratch_bytes: int = 0  # For the whole grid on a GPU, and for each thread on a CPU.
+    scratch_bytes: Formula = 0  # For the whole grid on a GPU, and for each thread on a CPU.
 
 
 class LaunchList(Protocol):

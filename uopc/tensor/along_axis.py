@@ -2,8 +2,9 @@
 
 from uopc.dtype import DType, dtypes
 from uopc.ir import dag
-from uopc.ir.uop import Dim, Shape, UOp, upper
+from uopc.ir.uop import Dim, Shape, UOp
 from uopc.tensor.arguments import replace_axis
+from uopc.tensor.sizes import is_within_limit
 
 
 def positions(shape: Shape, axis: int) -> UOp:
@@ -13,7 +14,7 @@ def positions(shape: Shape, axis: int) -> UOp:
 
 
 def position_type(size: Dim) -> DType:
-    return dtypes.int32 if upper(size) <= dtypes.int32.max else dtypes.int64
+    return dtypes.int32 if is_within_limit(size, int(dtypes.int32.max)) else dtypes.int64
 
 
 def size_as(size: Dim, dtype: DType) -> int | UOp:

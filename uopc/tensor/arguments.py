@@ -10,10 +10,11 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from uopc.dtype import INDEX
 from uopc.errors import ArgumentError, AxisError, ShapeError
-from uopc.ir.symbolic import as_dim, maximum
+from uopc.ir.symbolic import as_dim, maximum, product
 from uopc.ir.uop import Dim, Shape, UOp, upper
 from uopc.settings import current, device_name
-from uopc.tensor.sizes import at_most, lower, with_value
+from uopc.tensor.size_proxy import unwrapped
+from uopc.tensor.sizes import at_most, fix_automatic, is_within_limit, lower, same_size, with_value
 from uopc.util.warn import warn
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -52,6 +53,8 @@ def either_spelling(method: Method) -> Method:
 
 
 def integer(op: str, name: str, value: Any) -> int:
+    if type(value) is UOp:
+        fix_automatic(f"{op} needs it as a number", value)
     try:
         return operator.index(value)
     except TypeError:
@@ -110,7 +113,7 @@ def dim_of(op: str, size: Any) -> Dim:
     """An integer, or a symbolic one in its normal form."""
     if type(size) is int:
         return size
-    if isinstance(size, UOp) and size.dtype is INDEX:
+    if isinstance(size := unwrapped(size), UOp) and size.dtype is INDEX:
         return as_dim(size)
     return integer(op, "a size or position", size)
 
@@ -125,15 +128,21 @@ def shape_of(op: str, sizes: Sequence[Any]) -> Shape:
                 raise ShapeError(f"{op}: sizes cannot be negative, got {with_value(shape)}")
             return shape_of(op, [maximum(each, 0) for each in shape])
         elements *= max(upper(size), 1)
-    if elements > _MAX_ELEMENTS:
+    if elements > _MAX_ELEMENTS and not is_addressable(shape, _MAX_ELEMENTS):
         raise ShapeError(f"{op}: the shape {shape} has too many elements to address")
     return shape
+
+
+def is_addressable(shape: Shape, most: int) -> bool:
+    """Whether it has at most so many elements, were its empty axes of size 1."""
+    return is_within_limit(product([maximum(size, 1) for size in shape]), most)
 
 
 def fixed(op: str, sizes: Sequence[Dim]) -> tuple[int, ...]:
     """`sizes`, for an operation that cannot take symbolic ones."""
     numbers = tuple([size for size in sizes if isinstance(size, int)])
     if len(numbers) < len(sizes):
+        fix_automatic(f"{op} takes only fixed sizes", *sizes)
         raise ShapeError(f"{op}: expected fixed sizes, but {tuple(sizes)} depends on a Variable")
     return numbers
 
@@ -154,12 +163,12 @@ def broadcast(op: str, *shapes: Shape) -> Shape:
             continue
         rank, sizes = max(len(result), len(shape)), []
         for old, new in zip(_with_rank(result, rank), _with_rank(shape, rank), strict=True):
-            if old != new and old != 1 and new != 1:
+            if old != 1 and new != 1 and not same_size(old, new):
                 raise ShapeError(
                     f"{op}: cannot broadcast {' with '.join(map(str, shapes))}: "
                     f"the sizes {old} and {new} differ and neither is 1"
                 )
-            sizes.append(new if old == 1 else old)
+            sizes.append(new if old == 1 or (new != 1 and type(new) is int) else old)
         result = shape_of(op, sizes)
     return result
 
@@ -174,7 +183,7 @@ def try_broadcast(*shapes: Shape) -> Shape | None:
 
 def check_broadcasts_to(op: str, shape: Shape, target: Shape) -> None:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or any(old != new and old != 1 for old, new in pairs):
+    if len(shape) > len(target) or any(old != 1 and not same_size(old, new) for old, new in pairs):
         raise ShapeError(
             f"{op}: cannot broadcast {shape} to {target}: each size must be equal or 1"
         )

@@ -24,6 +24,7 @@ from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.uop import Shape, UOp, const
 from uopc.tensor import layout
 from uopc.tensor.autograd.tape import GradientRule, GradNode, ancestry, live_leaves, mode, user_line
+from uopc.tensor.size_proxy import shown
 
 
 class Core:
@@ -93,7 +94,8 @@ class Core:
     @property
     def shape(self) -> Shape:
         """The size of each axis. One that comes from a `Variable` is symbolic."""
-        return self._storage.value.shape if self._view is None else self._view.shape
+        value = self._storage.value if self._view is None else self._view
+        return value.shape if value.inputs is value.src else shown(value.shape)
 
     @property
     def dtype(self) -> DType:

@@ -51,6 +51,8 @@ def custom_gradient(rule: Callable[..., Any]) -> Callable[[Callable[P, R]], Call
             if any(x.device != first.device for x in rest):
                 first, *rest = first._on_one_device(*rest)
             reads = [x._read() for x in (first, *rest)]
+            if mode.trace is not None and mode.recording:
+                mode.trace.has_custom_rule = True
             with recording(False):
                 returned = invoke(function, [first._wrap(value) for value, _ in reads])
             pack = _packer(name, returned)

@@ -1,7 +1,7 @@
 """The strides and offset of a view, which is a chain of movement ops on a HOLE.
 
 Strides decide whether `reshape` and `contiguous` give a view or a copy, so they follow the values
-of symbolic sizes. Memory is laid out by their bounds instead, which only `address_in_base` sees.
+of symbolic sizes.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,12 +11,13 @@ from weakref import WeakKeyDictionary
 from uopc.ir.dag import view_steps
 from uopc.ir.ops import Ops
 from uopc.ir.symbolic import evaluate, product
-from uopc.ir.uop import Dim, Shape, UOp, capacity, upper
+from uopc.ir.uop import Dim, Shape, UOp, upper
 
 # In elements. None where no strides can describe a view, so that PyTorch would have copied.
 Strides: TypeAlias = "Shape | None"
 LayoutTest: TypeAlias = Callable[[UOp], bool]
 
+_GAP = (1 << 40) + 1
 # Remembered, so that a long chain of views takes linear time to make.
 _strides: WeakKeyDictionary[UOp, Strides] = WeakKeyDictionary()
 
@@ -102,6 +103,30 @@ def _reshape_strides(before: Shape, strides: Shape, after: Shape) -> Strides:
     return None if runs else tuple(result[::-1])
 
 
+class Nesting(NamedTuple):
+    """Strides without their numbers: all that decides which axes can merge, whatever the sizes."""
+
+    inner: tuple[int | str, ...]  # For each axis, the one that it steps over whole, or a word.
+
+    def example(self, shape: Shape) -> Shape:
+        """Strides that nest in this way. Each gap is a number that no other stride leads to."""
+
+        def stride(axis: int) -> Dim:
+            if isinstance(inner := self.inner[axis], int):
+                return product([stride(inner), shape[inner]])
+            return {"broadcast": 0, "unit": 1}.get(inner, _GAP + 2 * axis)
+
+        return tuple(map(stride, range(len(shape))))
+
+
+def nesting_of(shape: Shape, strides: Shape) -> Nesting:
+    known: dict[Dim, int | str] = {0: "broadcast", 1: "unit"}
+    for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        if size != 1:
+            known.setdefault(product([size, stride]), axis)
+    return Nesting(tuple([known.get(stride, "gap") for stride in strides]))
+
+
 def has_a_bitcast(view: UOp) -> bool:
     return any(move.op is Ops.BITCAST for move in view_steps(view))
 
@@ -131,8 +156,8 @@ def is_symbolic(view: UOp) -> bool:
     return any(UOp in map(type, sizes) for sizes in [base or (), *[move.shape for move in chain]])
 
 
-def _with_sizes(view: UOp, size_of: Callable[[Dim], int]) -> UOp:
-    """The view with each symbolic size replaced by the int `size_of(size)`."""
+def with_sizes(view: UOp, size_of: Callable[[Dim], Dim]) -> UOp:
+    """The view with each symbolic size replaced by `size_of(size)`."""
     hole, *moves = _chain(view)
     base = hole.arg and _BaseStrides(hole.arg.strides and tuple(map(size_of, hole.arg.strides)))
     view = UOp(Ops.HOLE, hole.dtype, (), base, tuple(map(size_of, hole.shape)))
@@ -145,7 +170,7 @@ def _with_sizes(view: UOp, size_of: Callable[[Dim], int]) -> UOp:
 def holds_now(test: LayoutTest, view: UOp, values: Mapping[UOp, int] | None = None) -> bool:
     """Whether a view passes `test` at the present values of its sizes, if they have any."""
     try:
-        return test(_with_sizes(view, lambda size: evaluate(size, values)))
+        return test(with_sizes(view, lambda size: evaluate(size, values)))
     except ValueError:
         return False
 
@@ -162,23 +187,10 @@ def offset_of(view: UOp) -> int:
 
 def address_in_base(view: UOp) -> int | None:
     """The offset in bytes at which the base's memory can serve as a buffer for the view, if any."""
-    if not is_symbolic(view):
-        return offset_of(view) if is_dense(view) else None
-    hole, *moves = _chain(view)
-    if any(move.op is Ops.RESHAPE and _regroups_padding(move) for move in moves):
-        return None
-    if not is_dense(largest := _with_sizes(view, upper)):
-        return None
-    offset = offset_of(largest)
-    # A kernel may read as far as the bounds of the sizes, and then discard what it has read.
-    end = offset + capacity(view.shape) * view.dtype.itemsize
-    return offset if end <= capacity(hole.shape) * hole.dtype.itemsize else None
-
-
-def _regroups_padding(reshape: UOp) -> bool:
-    """Every symbolic axis but the outermost is padded to its bound in memory."""
-    before, after = (without_ones(node.shape) for node in (reshape.source, reshape))
-    return before != after and UOp in map(type, (*before[1:], *after[1:]))
+    if is_symbolic(view):
+        view = with_sizes(view, evaluate)
+    # Even from an empty buffer, a masked load reads the first element.
+    return offset_of(view) if 0 not in view.shape and is_dense(view) else None
 
 
 def without_ones(shape: Shape) -> Sequence[Dim]:

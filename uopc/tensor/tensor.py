@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 
 from uopc import settings
-from uopc.dtype import INDEX, DTypeLike, to_dtype
+from uopc.dtype import DTypeLike, to_dtype
 from uopc.engine.lazy import explain, kernels_of
 from uopc.engine.storage import LOCK, DeviceFollowingStorage, Storage
 from uopc.ir import symbolic
@@ -35,7 +35,7 @@ from uopc.tensor.ops.loss import LossOps
 from uopc.tensor.ops.matmul import MatmulOps
 from uopc.tensor.ops.norm import NormOps
 from uopc.tensor.ops.pool import PoolOps
-from uopc.tensor.ops.promotion import number_as, number_type
+from uopc.tensor.ops.promotion import is_number, number_as, number_type
 from uopc.tensor.ops.random import Generator, RandomOps
 from uopc.tensor.ops.reduce import ReduceOps
 from uopc.tensor.ops.scan import ScanOps
@@ -43,6 +43,7 @@ from uopc.tensor.ops.scatter import ScatterOps
 from uopc.tensor.ops.sort import SortOps
 from uopc.tensor.ops.unary import UnaryOps
 from uopc.tensor.ops.views import ViewOps
+from uopc.tensor.size_proxy import shown, unwrapped
 
 if TYPE_CHECKING:
     from uopc.engine.explain import Explanation
@@ -82,13 +83,13 @@ class Tensor(
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
     ) -> None:
-        wanted = None if dtype is None else to_dtype(dtype)
+        data, wanted = unwrapped(data), None if dtype is None else to_dtype(dtype)
         if not isinstance(data, Core) and hasattr(data, "__cuda_array_interface__"):
             data = self._on("CUDA", cuda_array.imported(data.__cuda_array_interface__))
         device = data.device if device is None and isinstance(data, Core) else device_of(device)
         if isinstance(data, Core):
             storage = Storage(data._to(device).uop.cast(wanted or data.dtype), device)
-        elif isinstance(data, int | float) or (isinstance(data, UOp) and data.dtype is INDEX):
+        elif isinstance(data, int | float) or (isinstance(data, UOp) and is_number(data)):
             storage = Storage(number_as(data, wanted or number_type(data)), device)
         else:
             storage = Storage(upload(data, device, wanted), device, owns_buffer=True)
@@ -104,7 +105,7 @@ class Tensor(
 
     def numel(self) -> Dim:
         """The number of elements."""
-        return symbolic.product(self.shape)
+        return shown(symbolic.product(self.shape))
 
     @overload
     def size(self, dim: None = None) -> Shape: ...
@@ -113,7 +114,7 @@ class Tensor(
     @either_spelling
     def size(self, dim: int | None = None) -> Shape | Dim:
         """The shape, or the size of the axis `dim`."""
-        return self.shape if dim is None else self.shape[self._axis("size", dim)]
+        return shown(self.shape if dim is None else self.shape[self._axis("size", dim)])
 
     def element_size(self) -> int:
         """The bytes in one element."""
@@ -121,7 +122,7 @@ class Tensor(
 
     def nbytes(self) -> Dim:
         """The bytes in all the elements."""
-        return symbolic.product([*self.shape, self.dtype.itemsize])
+        return shown(symbolic.product([*self.shape, self.dtype.itemsize]))
 
     def is_floating_point(self) -> bool:
         """Whether the elements are floats."""

@@ -17,6 +17,10 @@ class LRUCache(Generic[K, V]):
             self._entries.move_to_end(key)
         return value
 
+    def peek(self, key: K) -> V | None:
+        """`get`, but it does not count as a use."""
+        return self._entries.get(key)
+
     def put(self, key: K, value: V) -> V:
         self._entries[key] = value
         if len(self._entries) > self._limit:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from uopc import Context, Device, GlobalCounters, Tensor, Variable, dtypes, jit, nn
-from uopc.engine import plan
+from uopc.engine import plan_cache
 from uopc.errors import DeviceError, DTypeError, JitError
 from uopc.runtime.cuda import launch, memory, nvrtc
 from uopc.runtime.cuda.driver import gpu
@@ -26,8 +26,8 @@ def on_gpu(values=VALUES, **options):
 @pytest.fixture
 def devices_run(monkeypatch):
     """The device of each plan that is asked for."""
-    devices, plan_for = [], plan.plan_for
-    monkeypatch.setattr(plan, "plan_for", lambda s, d: devices.append(d) or plan_for(s, d))
+    devices, plan_for = [], plan_cache.plan_for
+    monkeypatch.setattr(plan_cache, "plan_for", lambda *a: devices.append(a[1]) or plan_for(*a))
     return devices
 
 

@@ -39,7 +39,7 @@ def test_why_a_function_is_traced(capsys):
                 step(ones(4, 3), scaler, shift=2.5)
     assert [line.partition("step, because ")[2] for line in lines(capsys, "trace:")] == [
         "it is the first call",
-        "argument 0 has the shape (5, 3), not (4, 3)",
+        "argument 0 has the shape (5, 3), not (4, 3). Symbolic: axis 0 of argument 0",
         "argument 0 has the dtype dtypes.int32, not dtypes.float32",
         "argument 0 has the shape (4, 3), not (5, 3)",
         "argument shift is 2.5, not 1.5",
@@ -54,7 +54,7 @@ def test_a_tensor_in_a_container_is_named(capsys):
     with Context(DEBUG=1):
         for size in 2, 3:
             double({"images": [ones(1), ones(size)]})
-    assert lines(capsys, "trace:")[1].endswith("at ['images'] at [1] has the shape (3,), not (2,)")
+    assert "at ['images'] at [1] has the shape (3,), not (2,)" in lines(capsys, "trace:")[1]
 
 
 def test_a_size_guard_is_named(capsys):
@@ -80,6 +80,6 @@ def test_why_a_plan_is_made(capsys, debug):
     reasons = [line.partition(", for ")[2] for line in lines(capsys, "plan:")]
     assert len(reasons) == 3 * debug
     assert reasons[1:] == debug * [
-        "a known graph with the shape (9, 4), not (7, 4)",
+        "a known graph with the shape (9, 4), not (7, 4). The sizes that changed are now symbolic",
         "a known graph with other settings",
     ]

@@ -230,7 +230,7 @@ def test_an_exception_leaves_nothing_behind():
     assert state.item() == 3
 
 
-@pytest.mark.parametrize("read", [Tensor.item, Tensor.numpy, bool, float, lambda x: x[x > 0]])
+@pytest.mark.parametrize("read", [Tensor.item, Tensor.numpy, bool, float])
 def test_reading_a_value_names_the_line(read):
     with pytest.raises(JitError, match=r"test_jit\.py:\d+"):
         jit(lambda x: read(x + 1))(floats([1]))

@@ -12,7 +12,7 @@ from uopc.codegen.scope import Location, Position, Scope
 from uopc.codegen.ssa import Region, SsaOp, SsaValue
 from uopc.dtype import INDEX, DType, dtypes
 from uopc.ir import symbolic as sym
-from uopc.ir.kernel import Kernel, length_of, own_guards, own_ranges, size_of, stride
+from uopc.ir.kernel import Kernel, exact_stride, length_of, own_guards, own_ranges, size_of, stride
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
 from uopc.params.cpu import CPU
@@ -57,7 +57,7 @@ class CpuAccess(BlockLowering):
                 if all(rng in at or rng in scope.counters for rng in term.counters):
                     terms.append((self.value(term, scope, at), weight))
                 else:
-                    offset += min(weight * term.low, weight * term.high)
+                    offset += sym.least(sym.mul(term, weight))
             value = emit.weighted_sum(terms, offset)
             mask = emit.alu(Ops.AND, mask, emit.alu(Ops.CMPLT, value, emit.const(0, value.dtype)))
         return mask
@@ -232,7 +232,7 @@ def _contiguous_chunks(
     index: UOp, at: Position, lanes: int, dtype: DType
 ) -> tuple[int, dict[UOp, int]] | None:
     """The widest chunk that other unrolled axes fill in each lane, and those axes' strides."""
-    by_stride = {stride(index, rng): rng for rng in at if at[rng] != ALL_LANES}
+    by_stride = {exact_stride(index, rng): rng for rng in at if at[rng] != ALL_LANES}
     widest = CHUNK_BYTES // dtype.itemsize
     for width in widest, *(narrower for narrower in (8, 4) if narrower < widest):
         strides, length = {}, 1

@@ -15,8 +15,8 @@ from uopc.ir import symbolic as sym
 from uopc.ir.contraction import contraction_in_kernel
 from uopc.ir.kernel import Kernel, is_one_to_one, own_guards, own_ranges, size_of, volume
 from uopc.ir.ops import AxisType, Ops
-from uopc.ir.stage_layout import StageLayout
-from uopc.ir.uop import UOp
+from uopc.ir.stage_layout import StageLayout, odd_multiple, row_length
+from uopc.ir.uop import Dim, UOp
 from uopc.params.cpu import CPU
 from uopc.target import CACHE_LINE_BYTES
 
@@ -27,8 +27,8 @@ class CpuLowering(CpuAccess):
         self._threaded = [rng for rng in kernel.order if rng.arg.type is AxisType.THREAD]
         self._borders = _find_borders(kernel)
         self._paired = {block for block in kernel.blocks if _adds_in_pairs(kernel, block)}
-        self._scratch_offsets: dict[UOp, int] = {}
-        self._scratch_bytes = 0
+        self._scratch_offsets: dict[UOp, Dim] = {}
+        self._scratch_bytes: Dim = 0
 
     def lower(self, name: str) -> SsaKernel:
         self.lower_sink(Scope(self.emit.top))
@@ -143,10 +143,12 @@ class CpuLowering(CpuAccess):
 
     def lower_stage(self, stage: UOp, home: Scope) -> InMemory:
         scan, itemsize = scan_op(stage), stage.dtype.itemsize
-        row, line = max(stage.arg.size, stage.index.high + 1), CACHE_LINE_BYTES // itemsize
+        row, line = row_length(stage), CACHE_LINE_BYTES // itemsize
         if self._output_lane(stage) is None:
-            row += -row % line
-            row += line if row * itemsize % CPU.aliasing_bytes == 0 else 0
+            if isinstance(row, int):
+                row += -row % line
+            if not isinstance(row, int) or row * itemsize % CPU.aliasing_bytes == 0:
+                row = odd_multiple(row, line)
         memory = self._allocate(stage, home, row)
         to = memory.locate(stage.index)
         # If no two iterations write the same element, those past a tail may as well be written.
@@ -170,23 +172,24 @@ class CpuLowering(CpuAccess):
         self.nest(self.loops_of(stage), self.guards_of(stage), home, initial, body)
         return memory._replace(pointer=self._scratch_pointer(stage, home))
 
-    def _allocate(self, block: UOp, home: Scope, row: int) -> InMemory:
+    def _allocate(self, block: UOp, home: Scope, row: Dim) -> InMemory:
         """The copies of a block in the segments of a peeled loop share their memory."""
         inner = [] if (lane := self._output_lane(block)) is None else [lane]
         outer = [rng for rng in self.kernel.spanned_by(block) if rng is not lane]
         layout = StageLayout(outer, row, inner, block.dtype.itemsize, CACHE_LINE_BYTES)
-        offset = self._scratch_offsets.setdefault(block, self._scratch_bytes)
-        self._scratch_bytes = max(self._scratch_bytes, offset + layout.nbytes + CACHE_LINE_BYTES)
+        if block not in self._scratch_offsets:
+            self._scratch_offsets[block] = self._scratch_bytes
+            self._scratch_bytes = sym.as_dim(self._scratch_bytes + layout.nbytes + CACHE_LINE_BYTES)
         return InMemory(self._scratch_pointer(block, home), layout)
 
     def _scratch_pointer(self, block: UOp, home: Scope) -> SsaValue:
         """Readers get a new pointer after the writing loops, so no load is hoisted above those."""
-        offset = self._scratch_offsets[block]
-        return self.emit.append(home.region, SsaOp.SCRATCH, block.dtype, 1, (), offset)
+        offset = self.size(self._scratch_offsets[block])
+        return self.emit.append(home.region, SsaOp.SCRATCH, block.dtype, 1, (offset,))
 
     def _fill(self, memory: InMemory, value: SsaValue, home: Scope) -> None:
         emit, lanes = self.emit, CACHE_LINE_BYTES // value.dtype.itemsize
-        lines = emit.const(memory.layout.nbytes // CACHE_LINE_BYTES)
+        lines = self.size(sym.as_dim(memory.layout.nbytes // CACHE_LINE_BYTES))
         with emit.loop(home.region, emit.const(0), lines) as loop:
             address = emit.address(memory.pointer, emit.weighted_sum([(loop.counter, lanes)]))
             emit.store(loop.body, address, emit.broadcast(value, lanes))

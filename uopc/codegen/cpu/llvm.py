@@ -188,7 +188,7 @@ class _LlvmRenderer:
         if op is SsaOp.TASK:
             return "%task"
         if op is SsaOp.SCRATCH:
-            return self._let(f"getelementptr i8, ptr %scratch, i64 {value.arg}")
+            return self._let(f"getelementptr i8, ptr %scratch, {self._operands(value)}")
         if op is SsaOp.ADDRESS:
             return self._let(f"getelementptr {_memory_type(value)}, {self._operands(value)}")
         if op is SsaOp.LOAD:

@@ -13,6 +13,8 @@ from uopc.codegen.decompose import to_machine_ops
 from uopc.errors import CompileError
 from uopc.ir.gpu_layout import map_to_threads
 from uopc.ir.kernel import Kernel
+from uopc.ir.symbolic import product
+from uopc.ir.uop import Dim
 from uopc.ir.verify import verify_kernel
 from uopc.target import Target
 
@@ -23,10 +25,10 @@ class CudaKernel(NamedTuple):
     name: str
     symbol: str
     source: str
-    grid: tuple[int, int, int]
+    grid: tuple[Dim, int, int]
     block: tuple[int, int, int]
     shared_bytes: int
-    scratch_bytes: int
+    scratch_bytes: Dim
 
 
 def render_cuda(kernel: Kernel, target: Target) -> CudaKernel:
@@ -43,5 +45,5 @@ def render_cuda(kernel: Kernel, target: Target) -> CudaKernel:
     source = renderer.module(program, symbol, kernel.unscheduled)
     return CudaKernel(
         kernel.name, symbol, source, (program.tasks, 1, 1), (lowering.kernel.threads, 1, 1),
-        lowering.placement.shared_bytes, program.tasks * program.scratch_bytes,
+        lowering.placement.shared_bytes, product([program.tasks, program.scratch_bytes]),
     )  # fmt: skip

@@ -90,7 +90,7 @@ class CudaAccess(BlockLowering):
     def load(self, node: UOp, scope: Scope, at: Position) -> SsaValue:
         """Loads the whole aligned vector around the element. Its neighbours share that load."""
         emit, (pointer, index, length) = self.emit, self.locate(node, scope)
-        edges = [edge for edge in (sym.sub(-1, index), sym.sub(index, length)) if edge.high >= 0]
+        edges = [x for x in (sym.sub(-1, index), sym.sub(index, length)) if not sym.is_negative(x)]
 
         def load_mask(at: Position) -> SsaValue:
             if node in self._owner_only_loads:

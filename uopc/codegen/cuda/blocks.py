@@ -17,7 +17,15 @@ from uopc.codegen.ssa import Region, SsaKernel, SsaOp, SsaValue
 from uopc.dtype import INDEX, VOID
 from uopc.ir import symbolic as sym
 from uopc.ir.gpu_layout import WARP_BITS, GpuKernel, blocks_before
-from uopc.ir.kernel import blocks_of, own_guards, own_ranges, size_of, volume
+from uopc.ir.kernel import (
+    blocks_of,
+    max_volume,
+    own_guards,
+    own_ranges,
+    total_trips,
+    trip_count,
+    volume,
+)
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
 from uopc.params.gpu import GPU
@@ -42,19 +50,23 @@ class CudaLowering(TensorCoreLowering):
                 self._copies.setdefault(kernel.nest_of(stage).parent, []).append(stage)
 
     def lower(self, name: str) -> SsaKernel:
-        emit, grid = self.emit, volume(self.kernel.grid)
-        launched = min(grid, self.target.blocks)
-        if scratch_bytes := self.placement.scratch_bytes:
-            affordable = max(GPU.max_scratch_bytes // scratch_bytes, 1)
-            launched = min(launched, GPU.max_grid_with_scratch, affordable)
+        emit, grid = self.emit, total_trips(self.kernel.grid)
+        launched, scratch_bytes = (
+            sym.minimum(grid, self.target.blocks),
+            self.placement.scratch_bytes,
+        )
+        if scratch_bytes != 0:
+            affordable = sym.as_dim(GPU.max_scratch_bytes // sym.maximum(scratch_bytes, 1))
+            affordable = sym.minimum(sym.maximum(affordable, 1), GPU.max_grid_with_scratch)
+            launched = sym.minimum(launched, affordable)
         number = emit.task()
         if launched == grid:
             self._lower_thread_block(number, emit.top)
         else:  # A grid-stride loop.
-            left = emit.alu(Ops.SUB, emit.const(grid + launched - 1), number)
-            count = emit.alu(Ops.QUOT, left, emit.const(launched))
-            with emit.loop(emit.top, emit.const(0), count) as loop:
-                number = emit.weighted_sum([(loop.counter, launched), (number, 1)])
+            step = self.size(launched)
+            left = emit.alu(Ops.SUB, self.size(sym.as_dim(grid + launched - 1)), number)
+            with emit.loop(emit.top, emit.const(0), emit.alu(Ops.QUOT, left, step)) as loop:
+                number = emit.alu(Ops.ADD, number, emit.alu(Ops.MUL, loop.counter, step))
                 self._lower_thread_block(number, loop.body)
         return SsaKernel(name, emit.top, launched, scratch_bytes)
 
@@ -62,8 +74,8 @@ class CudaLowering(TensorCoreLowering):
         emit, sink, grid = self.emit, self.kernel.ast, self.kernel.grid
         counters = {}
         for rng in reversed(grid[1:]):
-            counters[rng] = emit.alu(Ops.REM, number, emit.const(size_of(rng)))
-            number = emit.alu(Ops.QUOT, number, emit.const(size_of(rng)))
+            counters[rng] = emit.alu(Ops.REM, number, self.size(trip_count(rng)))
+            number = emit.alu(Ops.QUOT, number, self.size(trip_count(rng)))
         counters |= dict.fromkeys(grid[:1], number)
         guards = [_for_any_thread(guard, grid) for guard in own_guards(sink)]
         has_work = self.mask(guards, Scope(region, counters=counters), {})
@@ -141,9 +153,12 @@ class CudaLowering(TensorCoreLowering):
         return result
 
     def _memory_of(self, stage: UOp, home: Scope) -> InMemory:
-        shared, scratch = self.placement.shared, self.placement.scratch
-        op, offsets = (SsaOp.SHARED, shared) if stage in shared else (SsaOp.SCRATCH, scratch)
-        pointer = self.emit.append(home.region, op, stage.dtype, 1, (), offsets[stage])
+        emit, (shared, scratch, _, each) = self.emit, self.placement
+        if stage in shared:
+            pointer = emit.append(home.region, SsaOp.SHARED, stage.dtype, 1, (), shared[stage])
+        else:
+            src = self.size(scratch[stage]), self.size(each)
+            pointer = emit.append(home.region, SsaOp.SCRATCH, stage.dtype, 1, src)
         return InMemory(pointer, self.kernel.stage_layouts[stage])
 
     @contextlib.contextmanager
@@ -192,12 +207,15 @@ class CudaLowering(TensorCoreLowering):
         emit, count, inner = self.emit, len(carried), loops[1:]
         copies = self._copies.get(loops[0], []) if loops and loops[0].arg.prefetch else []
         fits = 0 < sum(map(self._registers_for, copies)) <= GPU.max_prefetch_registers
-        if not fits or (partial_sums and volume(inner) >= MIN_PARTIAL_SUM):
+        # The first copy precedes the loop, and would read an empty buffer if that does not run.
+        fits = fits and sym.as_uop(trip_count(loops[0])).low > 0
+        if not fits or (partial_sums and max_volume(inner) >= MIN_PARTIAL_SUM):
             return super().nest(loops, guards, scope, carried, body, partial_sums)
         loop = loops[0]
 
         def prefetch(counter: SsaValue, region: Region) -> Carried:
-            ahead = scope.enter(loop, emit.alu(Ops.MIN, counter, emit.const(loop.high)), region, {})
+            last = self.size(sym.maximum(trip_count(loop) - 1, 0))
+            ahead = scope.enter(loop, emit.alu(Ops.MIN, counter, last), region, {})
             return [
                 word
                 for copy, each, every in self._unrolled_copies(copies, ahead)
@@ -243,4 +261,4 @@ def _for_any_thread(guard: UOp, grid: Sequence[UOp]) -> UOp:
     weights, offset = sym.terms(guard)
     fixed = {term: weight for term, weight in weights.items() if term.counters <= set(grid)}
     others = sym.weighted_sum((term, weights[term]) for term in weights if term not in fixed)
-    return sym.weighted_sum(fixed.items(), offset + others.low)
+    return sym.weighted_sum(fixed.items(), offset + sym.least(others))

@@ -9,8 +9,9 @@ from uopc.codegen.expressions import indices_fit_int32
 from uopc.codegen.ssa import Loop, Region, SsaKernel, SsaOp, SsaValue, live_values
 from uopc.dtype import INDEX, DType, Number, dtypes, to_bits
 from uopc.ir.gpu_layout import WARP_BITS, GpuKernel, Placement
-from uopc.ir.kernel import Kernel, is_unrolled, length_of, volume
+from uopc.ir.kernel import Kernel, is_unrolled, max_volume
 from uopc.ir.ops import Ops
+from uopc.ir.uop import upper
 from uopc.target import Target
 
 # 16-bit floats are held as their bits: they are only moved and converted.
@@ -91,8 +92,8 @@ def _wrapped(operator: str, left: str, right: str, dtype: DType) -> str:
 def _can_index_with_int32(kernel: GpuKernel) -> bool:
     indices = [node for node in kernel.nodes if node.dtype is INDEX]
     sizes = [max(-n.low, n.high) for n in indices if n.op not in (Ops.CAST, Ops.MIN, Ops.MAX)]
-    sizes += [volume(kernel.grid), *map(length_of, kernel.params)]
-    sizes += [layout.length for layout in kernel.stage_layouts.values()]
+    sizes += [max_volume(kernel.grid), *(upper(buffer.shape[0]) for buffer in kernel.params)]
+    sizes += [upper(layout.nbytes) for layout in kernel.stage_layouts.values()]
     return indices_fit_int32(kernel) and max(sizes) < _MAX_INT32_INDEX
 
 
@@ -131,7 +132,7 @@ class CudaRenderer:
             declared[buffer.arg.number] = f"{ty} buf{buffer.arg.number}"
         count = 1 + max([*declared, *(var.arg.slot for var in unscheduled.scalars)])
         words = [declared.get(number, f"unsigned long long arg{number}") for number in range(count)]
-        return words + ["unsigned char* scratch"] * bool(self._placement.scratch_bytes)
+        return words + ["unsigned char* scratch"] * (self._placement.scratch_bytes != 0)
 
     def _line(self, line: str) -> None:
         self._lines.append(self._indent + line)
@@ -189,7 +190,7 @@ class CudaRenderer:
         if op is SsaOp.SHARED:
             return f"({_memory_type(value.dtype)}*)(shared + {value.arg})"
         if op is SsaOp.SCRATCH:
-            start = f"blockIdx.x * {self._placement.scratch_bytes}ull + {value.arg}"
+            start = "(unsigned long long)blockIdx.x * {1} + {0}".format(*names)
             return f"({_memory_type(value.dtype)}*)(scratch + {start})"
         if op is SsaOp.ADDRESS:
             return " + ".join(names)

@@ -26,7 +26,15 @@ from uopc.codegen.ssa import SsaOp, SsaValue
 from uopc.dtype import dtypes
 from uopc.ir import symbolic as sym
 from uopc.ir.gpu_layout import GpuKernel, is_aligned
-from uopc.ir.kernel import is_unrolled, make_range, own_guards, own_ranges, size_of, stride, volume
+from uopc.ir.kernel import (
+    is_unrolled,
+    make_range,
+    max_volume,
+    own_guards,
+    own_ranges,
+    size_of,
+    stride,
+)
 from uopc.ir.ops import Axis, AxisType, Ops
 from uopc.ir.rewrite import substitute
 from uopc.ir.uop import UOp
@@ -86,7 +94,7 @@ class TensorCoreLowering(CudaAccess):
             return accumulators
 
         initial = [emit.const(0, fold.dtype)] * (4 * len(tiles))
-        partial_sums = volume(loops) > max_sum_length(fold)
+        partial_sums = max_volume(loops) > max_sum_length(fold)
         values = self.nest(loops, own_guards(fold), home, initial, body, partial_sums)
         outputs = [tile | corner for tile in tiles for corner in positions([axes.half, axes.odd])]
         return [{rng: at[rng] for rng in unrolled} for at in outputs], values

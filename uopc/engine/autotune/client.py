@@ -175,7 +175,7 @@ class WorkerMeasurer:
                 _worker.stop()
             if _worker.prepared_for != (kernel.ast, self._target):
                 _worker.prepared_for, _worker.has_reference = None, False
-                specs, scalars = _buffers_of(kernel), [_sample_bits(var) for var in kernel.scalars]
+                specs, scalars = _buffers_of(kernel), _scalars_of(kernel)
                 _worker.ask(self._longest, "prepare", self._target, specs, scalars)
                 _worker.prepared_for = kernel.ast, self._target
             if self._reference is not None and not _worker.has_reference:
@@ -199,7 +199,13 @@ def _buffers_of(kernel: Kernel) -> list[BufferSpec]:
     return [BufferSpec(p.dtype, length_of(p), p in outputs, bounds.get(p, 0)) for p in params]
 
 
-def _sample_bits(var: UOp) -> int:
-    if var.dtype is INDEX:  # A size below its bound exercises the tails of loops.
-        return var.high - (var.high - var.low) // 5
-    return to_bits(0.75 if var.dtype.is_float else 3, var.dtype)
+def _scalars_of(kernel: Kernel) -> list[int]:
+    """Sizes are at their hints, as the buffers are. An offset must then be small to fit those."""
+    has_sizes = any(var.arg.hint for var in kernel.scalars)
+
+    def sample(var: UOp) -> int:
+        if var.dtype is not INDEX:
+            return to_bits(0.75 if var.dtype.is_float else 3, var.dtype)
+        return int(var.arg.hint or (var.low if has_sizes else var.high - (var.high - var.low) // 5))
+
+    return list(map(sample, kernel.scalars))

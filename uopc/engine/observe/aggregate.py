@@ -4,6 +4,7 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from uopc.engine.backend import backend_for
 from uopc.engine.observe import records
@@ -40,7 +41,12 @@ def add_up(recorder: Recorder) -> records.ProfileData:
     kernels = []
     for steps in rows:
         (plan, number), each = steps[0], [seconds for step in steps for seconds in times[step]]
-        record, rate = plan.record(number), len(each) / sum(each)
+        work = zip(*[recorder.work[step] for step in steps], strict=True)
+        flops, nbytes = (sum(amounts) // len(each) for amounts in work)
+        record, rate = (
+            replace(plan.record(number), flops=flops, bytes=nbytes),
+            len(each) / sum(each),
+        )
         roofline = rooflines.get(record.device)
         share = roofline.share(record.flops * rate, record.bytes * rate) if roofline else None
         timed = records.TimedKernel(

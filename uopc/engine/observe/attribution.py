@@ -19,12 +19,14 @@ from uopc.engine.observe.format import short_location
 from uopc.engine.observe.kernel_names import ScheduledKernel
 from uopc.engine.observe.records import Edge, KernelRecord, Line
 from uopc.engine.signature import GraphSignature
-from uopc.engine.storage import nbytes_of
+from uopc.engine.storage import size_in_bytes
+from uopc.ir import symbolic as sym
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.kernel import volume
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.origins import calling_line
-from uopc.ir.uop import Origin, UOp, capacity, toposort
+from uopc.ir.rewrite import substitute
+from uopc.ir.uop import Dim, Origin, UOp, toposort
 from uopc.rangeify import KernelCall, KernelGraph
 from uopc.rangeify.fusion_cost import is_free, work_of
 from uopc.rangeify.kernel_draft import Computed
@@ -103,6 +105,12 @@ class PlanAtCallSite:
         )  # fmt: skip
 
 
+def work_in_plan(call: KernelCall) -> list[Dim]:
+    """A launch's arithmetic and bytes, in terms of the plan's scalars."""
+    scalars = dict(zip(call.kernel.scalars, call.scalars, strict=True))
+    return [x if isinstance(x, int) else substitute([x], scalars)[0] for x in call.kernel.work]
+
+
 def _ids_after_rewrites(graph: KernelGraph, node_ids: Mapping[UOp, int]) -> dict[UOp, int]:
     """Carries node ids over from the graph that was cut to the UOps that its kernels compute."""
     ids: dict[UOp, int] = {}
@@ -129,7 +137,7 @@ def _sources_of(call: KernelCall, ids: Mapping[UOp, int]) -> KernelSources:
     stored = []
     for value, reason in zip(call.writes, call.reasons or [_COPY], strict=True):
         written = value if call.base is None else value.value
-        work[id_of(value)] += capacity(written.shape) * _PER_STORE
+        work[id_of(value)] += sym.elements(written.shape) * _PER_STORE
         sizes = ", ".join(str(size) if isinstance(size, int) else "?" for size in value.shape)
         stored.append(StoredValue(id_of(value), f"{value.dtype.name}[{sizes}]", reason))
     return KernelSources(dict(work), tuple(stored))
@@ -148,7 +156,7 @@ def _edges_of(calls: Sequence[KernelCall]) -> tuple[Edge, ...]:
     for number, call in enumerate(calls):
         for value in dict.fromkeys([*call.reads, call.base]):
             if value is not None and value in producers:
-                sizes[producers[value], number] += nbytes_of(value)
+                sizes[producers[value], number] += sym.estimate(size_in_bytes(value))
     return tuple([Edge(*ends, nbytes) for ends, nbytes in sizes.items()])
 
 

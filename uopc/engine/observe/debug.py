@@ -61,12 +61,12 @@ def show_kernels(plan: PlanAtCallSite) -> None:
             _say(kernel.source)
 
 
-def show_launch(plan: PlanAtCallSite, launch: int, seconds: float) -> None:
+def show_launch(plan: PlanAtCallSite, launch: int, seconds: float, flops: int, nbytes: int) -> None:
     kernel, (line, *others) = plan.kernels[launch], plan.lines[launch]
     name = _coloured(kernel.name) + " " * (_NAME_WIDTH - len(kernel.name))
     _say(
-        f"{name} {seconds * 1e6:10.1f} us {kernel.unscheduled.flops / seconds / 1e9:8.1f} GFLOP/s "
-        f"{kernel.unscheduled.bytes_moved / seconds / 1e9:7.1f} GB/s  {kernel.opts_from:<9}  "
+        f"{name} {seconds * 1e6:10.1f} us {flops / seconds / 1e9:8.1f} GFLOP/s "
+        f"{nbytes / seconds / 1e9:7.1f} GB/s  {kernel.opts_from:<9}  "
         f"{clipped(', '.join(plan.ops[launch]), _OPS_WIDTH):<{_OPS_WIDTH}}  "
         f"{short_location(line.file, line.line)}{f' +{len(others)}' if others else ''}"
     )

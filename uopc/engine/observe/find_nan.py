@@ -15,13 +15,14 @@ from uopc.engine.observe.attribution import PlanAtCallSite, op_name, text_of
 from uopc.engine.observe.format import printable
 from uopc.engine.observe.recorder import RECORDERS
 from uopc.engine.signature import GraphSignature
-from uopc.engine.storage import allocate, buffer, nbytes_of
+from uopc.engine.storage import allocate, buffer, size_in_bytes
+from uopc.engine.table import Table
 from uopc.errors import NanError
 from uopc.ir import dag
+from uopc.ir import symbolic as sym
 from uopc.ir.ops import MOVEMENT, Ops
-from uopc.ir.uop import UOp, capacity, const
+from uopc.ir.uop import UOp, const, is_fixed
 from uopc.runtime.devices import AnyMemory, copy_from_address, on_host
-from uopc.runtime.steps import LaunchList
 
 # Plans and runs a graph on a device, given the addresses and bits of some of its leaves.
 Evaluate = Callable[[Sequence[UOp], str, Mapping[UOp, int]], list[AnyMemory]]
@@ -33,25 +34,35 @@ _NONE = const(0, _BLAME)
 
 
 def check(
-    plan: PlanAtCallSite, signature: GraphSignature, table: Sequence[int], device: str,
-    launches: LaunchList, evaluate: Evaluate,
+    plan: PlanAtCallSite, signature: GraphSignature, table: Table, device: str,
+    run: Callable[[Table], bool], evaluate: Evaluate,
 ) -> None:  # fmt: skip
-    """Raises a NanError if running `launches` on `table` would make a NaN that reaches a result."""
+    """Raises a NanError if running the plan on `table` would make a NaN that reaches a result."""
     if not any(value.dtype.is_float for value in signature.outputs):
         return
-    trial, results = list(table), []
+    trial, memories = Table(table[: signature.first_free_slot]), {}
+    trial.after_reading_a_size = table.after_reading_a_size
+
+    def nbytes_now(value: UOp) -> int:
+        scalars = dict(zip(signature.scalars, trial[len(signature.buffers) :], strict=False))
+        return sym.evaluate(size_in_bytes(value), scalars)
+
     outputs = zip(signature.outputs, signature.replaces, strict=True)
     for slot, (value, old) in enumerate(outputs, signature.first_output_slot):
-        if old is None or old < 0:
-            memory = allocate(value, device)
-        else:
-            memory = copy_from_address(device, table[old], nbytes_of(value))
-            trial[old] = memory.address
-        trial[slot] = memory.address
-        results.append((value, memory))
-    if launches.run(trial) >= 0:
+        if old is not None and old >= 0:
+            memories[slot] = copy_from_address(device, table[old], nbytes_now(value))
+            trial[old] = memories[slot].address
+        elif is_fixed(value.shape):
+            memories[slot] = allocate(value, device)
+        trial[slot] = memories[slot].address if slot in memories else 0
+    if not run(trial):
         return  # The real run reports the bad index.
-    with_nan = {value: memory for value, memory in results if _holds_nan(value, memory)}
+    memories |= trial.allocated
+    results = enumerate(signature.outputs, signature.first_output_slot)
+    with_nan = {
+        value: memories[slot] for slot, value in results if _holds_nan(value, memories[slot])
+    }
+    table = Table([*table[: len(signature.buffers)], *trial[len(signature.buffers) :]])
     if with_nan and (node_id := _culprit(signature, table, device, with_nan, evaluate)) is not None:
         raise NanError(_message(plan, node_id, signature.nodes_by_id()[node_id]))
 
@@ -59,7 +70,7 @@ def check(
 def _holds_nan(value: UOp, memory: AnyMemory) -> bool:
     if not value.dtype.is_float:
         return False
-    bits = on_host(memory).array(storage_type(value.dtype), capacity(value.shape))
+    bits = on_host(memory).array(storage_type(value.dtype), memory.nbytes // value.dtype.itemsize)
     return bool(np.isnan(from_bfloat16_bits(bits) if bits.dtype.kind == "u" else bits).any())
 
 
@@ -104,7 +115,7 @@ def _blame(node: UOp, sources: Sequence[UOp], own: int) -> UOp:
     if op is Ops.CONST:  # An operation's own NaN is blamed on the node that chooses it.
         return _NONE
     if op is Ops.PAD:
-        return dag.pad(sources[0], node.arg.before, shape, sources[1])
+        return dag.pad(sources[0], dag.pad_offsets(node), shape, sources[1])
     if op in MOVEMENT:
         return dag.move_like(node, sources[0])
     if op is Ops.GATHER:

@@ -19,6 +19,8 @@ class Recorder:
         self.runs: dict[PlanAtCallSite, int] = {}
         # Each with its number in the plan, its start and its seconds.
         self.launches: list[tuple[PlanAtCallSite, int, float, float]] = []
+        # The arithmetic and the bytes of each launch of a plan, over all its runs.
+        self.work: dict[tuple[PlanAtCallSite, int], tuple[int, int]] = {}
         self.spans: list[Span] = []
         self.peak_bytes = bytes_in_use()
 
@@ -40,6 +42,10 @@ def note_run(plan: PlanAtCallSite) -> None:
         recorder.note_memory()
 
 
-def note_launch(plan: PlanAtCallSite, launch: int, began: float, seconds: float) -> None:
+def note_launch(
+    plan: PlanAtCallSite, launch: int, began: float, seconds: float, flops: int, nbytes: int
+) -> None:
     for recorder in RECORDERS:
         recorder.launches.append((plan, launch, began - recorder.began, seconds))
+        flops_before, bytes_before = recorder.work.get((plan, launch), (0, 0))
+        recorder.work[plan, launch] = flops_before + flops, bytes_before + nbytes

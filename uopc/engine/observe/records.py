@@ -26,7 +26,7 @@ class KernelRecord:
     device: str
     ops: tuple[str, ...]  # In the order in which they are computed.
     lines: tuple[Line, ...]  # The one with the most work first. Never empty.
-    flops: int  # Of one call.
+    flops: int  # Of one call. In a profile the mean, if sizes varied.
     bytes: int  # Of one call.
     opts: str
     opts_from: str  # "heuristic", "database", "pinned", "search" or "NOOPT".

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from uopc.decode.kv_cache import KVCache
+from uopc.decode.kv_cache import KVCache, cache_length, prompt_length
 from uopc.dtype import dtypes, is_whole
 from uopc.errors import GraphError
 from uopc.graph.segments import own_tensor
-from uopc.ir.symbolic import as_dim, evaluate, next_power_of_2
+from uopc.ir.symbolic import as_dim
 from uopc.ir.uop import UOp
 from uopc.onnx.decoder.feeds import TOTAL_LENGTH, Feeds
 from uopc.onnx.decoder.kv_rewrite import Declined, cache_name, find_pasts, rewrite_appends
@@ -29,11 +29,7 @@ from uopc.onnx.session import InferenceSession
 from uopc.onnx.values import Host, as_host, as_tensor, sizes_array
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.jit import unguarded_jit
-from uopc.tensor.pad_to_bound import with_equal_shape
-from uopc.tensor.variable import Variable
 from uopc.util.warn import warn
-
-_SHORTEST_BOUND = 256  # One plan serves all prompts up to this length.
 
 
 class Decoder:
@@ -143,14 +139,13 @@ class Decoder:
         self, names: tuple[str, ...], feeds: Mapping[str, Host], mask: Host, only_last: bool
     ) -> list[Host]:
         batch, new = len(mask), mask.shape[1] - self.length
-        bound = _bound_for(new, self.capacity - max(self.length, 1))
-        past = Variable("past", 0, self.capacity - bound).bind(self.length)
-        tokens = 1 if new == 1 else Variable("tokens", 2, bound).bind(new)
+        past = cache_length("past", self.capacity).bind(self.length)
+        tokens = 1 if new == 1 else prompt_length("tokens", 2, self.capacity).bind(new)
         with no_grad(), self._session._settings():
             inputs = self._feeds.symbolic(feeds, past, tokens)
             results = self._plan(inputs, self._load_buffers(batch), past, names, only_last)
             self._arrays = None
-            return [as_host(with_equal_shape(x, tuple(map(evaluate, x.shape)))) for x in results]
+            return [*map(as_host, results)]
 
     def _load_buffers(self, batch: int) -> dict[str, Tensor]:
         """The caches' buffers. It refills them after a run that copied, or for a new batch size."""
@@ -182,11 +177,3 @@ class Decoder:
         if only_last:
             results = [x[:, -1:] if x.ndim == 3 else x for x in results]
         return [*map(own_tensor, results)]
-
-
-def _bound_for(new: int, available: int) -> int:
-    """A plan's bound on new tokens; its past may fill the rest. Rounding keeps the plans few."""
-    if new == 1 or new > available:
-        return new
-    bound = min(max(_SHORTEST_BOUND, next_power_of_2(new)), 1 << available.bit_length() - 1)
-    return bound if bound >= new else available

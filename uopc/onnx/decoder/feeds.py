@@ -13,7 +13,6 @@ from uopc.ir.symbolic import as_dim, evaluate
 from uopc.ir.uop import Dim, UOp
 from uopc.onnx.values import Host
 from uopc.tensor import Tensor
-from uopc.tensor.pad_to_bound import with_equal_shape
 
 _MASK, TOTAL_LENGTH = "attention_mask", "total_sequence_length"
 
@@ -85,7 +84,7 @@ class Feeds:
             for axis, size in enumerate(array.shape):
                 guess = self._guess_size(name, axis, array.ndim, total, new)
                 shape.append(guess if guess is not None and evaluate(guess) == size else size)
-            inputs[name] = with_equal_shape(Tensor(array), tuple(shape))
+            inputs[name] = Tensor._from_array(array, tuple(shape))
         return inputs
 
     def _guess_size(self, name: str, axis: int, rank: int, total: Dim, new: Dim) -> Dim | None:

@@ -16,11 +16,13 @@ from uopc.errors import GraphError
 from uopc.graph.interpreter import Interpreter, ReadsAValueError
 from uopc.graph.records import Node
 from uopc.graph.registry import Op
+from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp, toposort
 from uopc.onnx.decoder.kv_rewrite import Declined, Past, rewrite_appends
 from uopc.onnx.registry import producers_of, type_of_op
 from uopc.onnx.values import AnyValue, is_symbolic
 from uopc.tensor import Tensor
+from uopc.tensor.sizes import at_most
 
 # The inputs at which a length is a size, a position, or the angle of a position.
 _SIZES_AND_POSITIONS = {
@@ -57,8 +59,10 @@ def check_length_independent(
             why = f"it cannot be built for every length of the cache: {error.__cause__}"
             raise Declined.at(node, taint.suspect(node), why) from None
         past = passing.get(node.name)
-        if past and not _is_same(values[node.inputs[0] or ""], values[node.outputs[0]]):
-            raise Declined.at(node, node.inputs[0], past.mismatch)
+        if past is not None:
+            if not _is_same(given := values[node.inputs[0] or ""], values[node.outputs[0]]):
+                raise Declined.at(node, node.inputs[0], past.mismatch)
+            values[node.outputs[0]] = given
         taint.propagate(node, op)
     producers = producers_of(node for node, _ in interp.graph.steps)
     for output, name in interp.graph.outputs.items():
@@ -67,7 +71,11 @@ def check_length_independent(
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
-    return a.uop is b.uop or (0 in a.shape and (a.shape, a.dtype) == (b.shape, b.dtype))
+    """A slice that now takes everything counts. A size guard notices when it no longer does."""
+    whole, part = a.uop, b.uop
+    if part.op is Ops.SLICE and part.source is whole and set(part.arg.steps) == {1}:
+        return all(map(at_most, a.shape, b.shape))
+    return whole is part or (0 in a.shape and (a.shape, a.dtype) == (b.shape, b.dtype))
 
 
 class _LengthTaint:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from uopc.ir import symbolic
-from uopc.ir.uop import Dim
+from uopc.ir.uop import Dim, is_fixed, upper
 from uopc.onnx.elements import dtype_or
 from uopc.onnx.ops.shapes import axis_in, index_axis, slice_
 from uopc.onnx.registry import family, op, unless_among
 from uopc.onnx.values import AnyValue, Dims, Ints, as_tensor, known_number, only_item, require_rank
 from uopc.tensor import Tensor
-from uopc.tensor.arguments import axes_of, fixed
-from uopc.tensor.sizes import lower
+from uopc.tensor.arguments import axes_of
+from uopc.tensor.sizes import at_most, larger, same_size, smaller, value_now
 
 _BLOCK_PATTERNS = {
     "DepthToSpace": "n {depth} h w -> n c (h i) (w j)",
@@ -23,7 +23,7 @@ _BLOCK_PATTERNS = {
 }
 
 
-def _pad_constant(x: Tensor, sides: list[tuple[int, int]], value: AnyValue) -> Tensor:
+def _pad_constant(x: Tensor, sides: list[tuple[Dim, Dim]], value: AnyValue) -> Tensor:
     if value is None or 0 in value.shape:
         return x.pad(sides, value=0)
     if (number := known_number(value)) is not None:
@@ -32,9 +32,11 @@ def _pad_constant(x: Tensor, sides: list[tuple[int, int]], value: AnyValue) -> T
     return inside.where(x.pad(sides, value=0), as_tensor(value).reshape(()))
 
 
-def _pad_by_gather(x: Tensor, axis: int, sides: tuple[int, int], mode: Any) -> Tensor:
-    (size,) = fixed("Pad", [x.shape[axis]])
-    indices, (before, after) = np.pad(np.arange(size), sides, mode), sides
+def _pad_by_gather(x: Tensor, axis: int, sides: Any, mode: Any) -> Tensor:
+    if not is_fixed([size := x.shape[axis], *sides]):
+        only_axis = [sides if other == axis else None for other in range(x.ndim)]
+        return x.pad(only_axis, {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
+    indices, (before, after) = np.pad(np.arange(upper(size)), sides, mode), sides
     head, tail = indices[:before], indices[len(indices) - after :]
     # The middle is a plain copy, which is much faster than looking up each element.
     return index_axis(x, axis, head).cat(x, index_axis(x, axis, tail), dim=axis)
@@ -42,7 +44,7 @@ def _pad_by_gather(x: Tensor, axis: int, sides: tuple[int, int], mode: Any) -> T
 
 @op("Pad", 2, symbolic=True, refuses=unless_among(mode=("constant", "reflect", "edge", "wrap")))
 def pad(
-    x: Tensor, pads: Ints, value: AnyValue | None = None, axes: Ints | None = None, *,
+    x: Tensor, pads: Dims, value: AnyValue | None = None, axes: Ints | None = None, *,
     mode: str = "constant",
 ) -> Tensor:  # fmt: skip
     """A negative amount crops. The modes that repeat elements see only what is left."""
@@ -51,12 +53,12 @@ def pad(
         raise ValueError(f"expected two pads for each of {len(along)} axes, got {pads}")
     given = {axis: (pads[n], pads[n + len(along)]) for n, axis in enumerate(along)}
     sides = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
-    added = [(max(before, 0), max(after, 0)) for before, after in sides]
-    x = _pad_constant(x, added, value) if mode == "constant" and any(map(any, added)) else x
-    if min(pads, default=0) < 0:
-        x = x.pad([(min(before, 0), min(after, 0)) for before, after in sides], value=0)
+    added = [(larger(before, 0), larger(after, 0)) for before, after in sides]
+    cropped = [(smaller(before, 0), smaller(after, 0)) for before, after in sides]
+    x = _pad_constant(x, added, value) if mode == "constant" and set(added) - {(0, 0)} else x
+    x = x.pad(cropped, value=0) if set(cropped) - {(0, 0)} else x
     for axis, amounts in enumerate(added):
-        x = _pad_by_gather(x, axis, amounts, mode) if mode != "constant" and any(amounts) else x
+        x = x if mode == "constant" or amounts == (0, 0) else _pad_by_gather(x, axis, amounts, mode)
     return x
 
 
@@ -74,13 +76,15 @@ def split(
 ) -> tuple[AnyValue, ...]:  # fmt: skip
     length: Dim = x.shape[axis_in(axis, x.ndim)]
     if not (sizes := split):
-        (size,), count = fixed("Split", [length]), num_outputs or output_count
-        if size % count and opset < 18:
-            raise ValueError(f"cannot split {size} elements into {count} equal parts")
-        each = -(-size // count)
-        sizes = [min(each, max(size - each * n, 0)) for n in range(count)]
+        count = num_outputs or output_count
+        if opset < 18 and value_now(length % count):
+            raise ValueError(f"cannot split {length} elements into {count} equal parts")
+        each = symbolic.ceildiv(length, count)
+        ends = [*(smaller(each * n, length) for n in range(count)), length]
+        sizes = [symbolic.as_dim(end - start) for start, end in itertools.pairwise(ends)]
     edges = [*map(symbolic.as_dim, itertools.accumulate(sizes, initial=0))]
-    if edges[-1] != length or min(map(lower, sizes)) < 0 or len(sizes) < output_count:
+    is_cover = same_size(edges[-1], length) and all(at_most(0, size) for size in sizes)
+    if not is_cover or len(sizes) < output_count:
         raise ValueError(f"cannot split {length} elements into {output_count} parts of {sizes}")
     return tuple([slice_(x, [start], [end], [axis]) for start, end in itertools.pairwise(edges)])
 

@@ -16,7 +16,7 @@ from uopc.onnx.values import AnyValue, as_tensor, only_item
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed
 from uopc.tensor.autograd.tape import mode
-from uopc.tensor.jit import unguarded_jit
+from uopc.tensor.jit import splittable_jit
 from uopc.tensor.pytree import leaves_of
 
 _MAX_UNROLLED = 32  # Iterations. A longer loop runs eagerly, and replays a plan for its body.
@@ -30,7 +30,7 @@ class _LoopBody:
         if not is_short and mode.trace is not None:
             raise JitError("a long loop is not unrolled")
         self._call: Callable[..., list[AnyValue]] = lambda own: context.call(graph, own + outer)
-        self._replay = None if is_short else unguarded_jit(self._call)
+        self._replay = None if is_short else splittable_jit(self._call)
 
     def __call__(self, inputs: list[AnyValue]) -> list[AnyValue]:
         if self._replay and all(isinstance(value, Tensor | np.ndarray) for value in inputs):

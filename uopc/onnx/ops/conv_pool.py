@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from uopc.dtype import dtypes
-from uopc.ir.symbolic import as_dim, maximum
+from uopc.dtype import Number, dtypes
+from uopc.ir.symbolic import as_dim, maximum, product
+from uopc.ir.uop import is_fixed
 from uopc.onnx.registry import family, op, unless_among
 from uopc.onnx.values import Ints, require_rank, require_shape
 from uopc.tensor import Tensor
@@ -46,8 +47,8 @@ def _per_axis(name: str, given: Sizes, count: int, default: int) -> Sizes:
     return given or [default] * count
 
 
-def _split_padding(total: int, auto_pad: str) -> tuple[int, int]:
-    less, more = total // 2, total - total // 2
+def _split_padding(total: Any, auto_pad: str) -> tuple[Any, Any]:
+    less, more = as_dim(total // 2), as_dim(total - total // 2)
     return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
 
 
@@ -66,8 +67,15 @@ def geometry(
     if not auto_pad.startswith("SAME"):
         return found
     axes = zip(sizes, found.strides, found.spans, strict=True)
-    totals = fixed("auto_pad", [maximum(span - 1 - (n - 1) % step, 0) for n, step, span in axes])
+    totals = [maximum(span - 1 - (n - 1) % step, 0) for n, step, span in axes]
     return found._replace(pads=[_split_padding(total, auto_pad) for total in totals])
+
+
+def _with_fixed_pads(x: Tensor, win: WindowGeometry, fill: Number) -> tuple[Tensor, WindowGeometry]:
+    """Pads `x` beforehand, if a stride makes its padding depend on a symbolic size."""
+    if all(map(is_fixed, win.pads)):
+        return x, win
+    return x.pad([None, None, *win.pads], value=fill), win._replace(pads=[(0, 0)] * len(win.pads))
 
 
 def taps_of(weight: Tensor, kernel_shape: Sizes) -> Sizes:
@@ -85,7 +93,7 @@ def conv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1,
     kernel_shape: Sizes = (), **window: Any,
 ) -> Tensor:  # fmt: skip
-    win = geometry(x.shape[2:], taps_of(weight, kernel_shape), **window)
+    x, win = _with_fixed_pads(x, geometry(x.shape[2:], taps_of(weight, kernel_shape), **window), 0)
     return x.conv2d(weight, bias, group, win.strides, win.dilations, win.pads)
 
 
@@ -126,15 +134,16 @@ def max_pool(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     win = geometry(x.shape[2:], kernel_shape, **window)
     if output_count == 1:
+        x, win = _with_fixed_pads(x, win, x.dtype.min)
         return (x.max_pool2d(*win, bool(ceil_mode)),)
     y, indices = x.max_pool2d(*win, bool(ceil_mode), return_indices=True)
-    sizes, indices = fixed("MaxPool", x.shape[2:]), indices.long()
+    sizes, indices = x.shape[2:], indices.long()
     if storage_order:
         by_rows, indices = indices, indices.zeros_like()
         for size in reversed(sizes):
             indices, by_rows = indices * size + by_rows % size, by_rows // size
     planes = y._positions(0).long() * x.shape[1] + y._positions(1)
-    return y, planes * math.prod(sizes) + indices
+    return y, planes * product(sizes) + indices
 
 
 def _norm(x: Tensor, p: float, count: int, keepdim: bool) -> Tensor:

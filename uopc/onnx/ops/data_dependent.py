@@ -1,4 +1,4 @@
-"""Operators whose result's shape depends on data. They choose their indices on the host."""
+"""Operators whose result's shape depends on data. The last two choose their indices on the host."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from uopc.onnx.ops.shapes import axis_in, index_axis
 from uopc.onnx.registry import op, unless_among
-from uopc.onnx.values import MAX_HOST_ELEMENTS, AnyValue, Host, as_numbers, as_tensor
+from uopc.onnx.values import MAX_HOST_ELEMENTS, AnyValue, Host, as_numbers, as_tensor, is_traced
 from uopc.tensor import Tensor
 
 
@@ -17,23 +17,25 @@ def _as_index(array: Host) -> AnyValue:
     return array if array.size <= MAX_HOST_ELEMENTS else as_tensor(array)
 
 
-def _take(x: Tensor, axis: int | None, indices: Host) -> Tensor:
+def _take(x: Tensor, axis: int | None, indices: Host | Tensor) -> Tensor:
     """As `numpy.take`: with no axis, it indexes the flattened tensor."""
     if axis is None:
         return x.reshape(x.numel())[indices]
     return index_axis(x, axis_in(axis, x.ndim), indices)
 
 
-@op("NonZero")
-def non_zero(x: Host) -> AnyValue:
-    return _as_index(np.argwhere(x != 0).T)
+@op("NonZero", symbolic=True)
+def non_zero(x: AnyValue) -> AnyValue:
+    return x.nonzero().T.long() if is_traced(x) else _as_index(np.argwhere(as_numbers(x) != 0).T)
 
 
-@op("Compress")
-def compress(x: Tensor, condition: Host, *, axis: int | None = None) -> Tensor:
+@op("Compress", symbolic=True)
+def compress(x: Tensor, condition: AnyValue, *, axis: int | None = None) -> Tensor:
     if condition.ndim != 1:
         raise ValueError(f"expected a vector of conditions, got the shape {condition.shape}")
-    return _take(x, axis, np.flatnonzero(condition))
+    if is_traced(condition):
+        return _take(x, axis, condition.nonzero()[:, 0])
+    return _take(x, axis, np.flatnonzero(as_numbers(condition)))
 
 
 @op("Unique", refuses=unless_among(sorted=(0, 1)))

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from uopc.dtype import dtypes
-from uopc.ir import symbolic
+from uopc.dtype import INDEX, dtypes
+from uopc.graph.records import MAX_ELEMENTS
+from uopc.ir import dag, symbolic
+from uopc.ir.ops import Ops
 from uopc.ir.uop import Dim, UOp, upper
 from uopc.onnx import values
 from uopc.onnx.registry import op
 from uopc.onnx.values import AnyValue, Dims, HostDims, Ints, as_tensor, is_symbolic, sizes_array
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import broadcast, replace_axis, shape_of
-from uopc.tensor.sizes import at_most, with_value
+from uopc.tensor.sizes import at_most, fix_automatic, is_automatic, same_size, with_value
 
 
 def axis_in(axis: int, rank: int) -> int:
@@ -61,9 +63,9 @@ def _reshaped(x: AnyValue, shape: Sequence[Dim]) -> AnyValue:
 
 
 def _is_one(size: Dim) -> bool:
-    if isinstance(size, UOp) and size.low <= 1 <= size.high:
+    if isinstance(size, UOp) and size.low <= 1 <= size.high and not is_automatic(size):
         raise ValueError(f"the size {size} may or may not be 1")
-    return size == 1
+    return same_size(size, 1)
 
 
 @op("Constant", symbolic=True)
@@ -73,7 +75,7 @@ def constant(*, value: Any) -> AnyValue:
 
 @op("Read", domain="uopc", symbolic=True)
 def read(x: HostDims) -> AnyValue:
-    """Reads a tensor on the host, for a shape or a branch. The Executor splits the plan here."""
+    """Reads a tensor on the host, for a shape or a branch. Unless it has sizes, the plan splits."""
     return x
 
 
@@ -113,7 +115,7 @@ def flatten(x: AnyValue, *, axis: int = 1) -> AnyValue:
 def squeeze(x: AnyValue, axes: Ints | None = None) -> AnyValue:
     old = _shape_of(x)
     gone = _axes_in(axes, len(old)) if axes else [n for n, s in enumerate(old) if _is_one(s)]
-    if any(old[axis] != 1 for axis in gone):
+    if not all(same_size(old[axis], 1) for axis in gone):
         raise ValueError(f"cannot squeeze the axes {axes} of the shape {old}")
     return _reshaped(x, [size for axis, size in enumerate(old) if axis not in gone])
 
@@ -171,7 +173,7 @@ def gather(x: AnyValue, indices: AnyValue, *, axis: int = 0) -> AnyValue:
 
 def _slice_of(size: Dim, start: Dim, end: Dim, step: int) -> slice:
     """Going backwards from before the first element, ONNX takes that element and Python none."""
-    reach = upper(size) + 1  # Beyond either end at every size, so clamping to it changes nothing.
+    reach = min(upper(size) + 1, MAX_ELEMENTS)  # Beyond either end, so clamping changes nothing.
     start, end = (n if isinstance(n, UOp) else min(max(n, -reach), reach) for n in (start, end))
     if step < 0:
         start = symbolic.maximum(start, -size)
@@ -195,10 +197,23 @@ def slice_(
     return as_tensor(x)[tuple(key)]
 
 
+def _as_size(value: AnyValue) -> UOp | None:
+    """The symbolic size of which a tensor is a cast, if there is one."""
+    if not isinstance(value, Tensor):
+        return None
+    source, steps = dag.peel(value.uop, {Ops.CAST, Ops.RESHAPE})
+    is_exact = all(step.dtype.itemsize >= 4 for step in steps)
+    return source if source.dtype is INDEX and not source.shape and is_exact else None
+
+
 @op("Range", 11, symbolic=True)
-def range_(start: HostDims, limit: HostDims, delta: HostDims, *, stash_type: int = 1) -> AnyValue:
-    dtype = values.type_of(start)
-    first, stop, step = (value.item() for value in (start, limit, delta))
+def range_(start: HostDims, limit: AnyValue, delta: HostDims, *, stash_type: int = 1) -> AnyValue:
+    dtype, first, step = values.type_of(start), start.item(), delta.item()
+    fix_automatic("it is the step of a Range", step)
+    size = _as_size(limit)
+    if size is not None and dtype.is_float and first % 1 == step % 1 == 0:
+        return Tensor.arange(int(first), size, int(step), dtype)
+    stop = values.as_host_sizes(limit).item()
     if dtype.is_int:
         are_numbers = UOp not in map(type, (first, stop, step))
         if are_numbers and abs(stop - first) < values.MAX_HOST_ELEMENTS * abs(step):

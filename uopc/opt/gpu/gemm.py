@@ -127,6 +127,9 @@ def _slice_reduction(builder: ScheduleBuilder, fold: UOp) -> int:
     uses_mma = any(rng.arg.fragment for rng in unrolled)
     wanted = GPU.mmas_per_slice * depth if uses_mma else GPU.slice_depth
     for rng in reversed(loops):
+        if rng.src:
+            _, inner = builder.tile(rng.arg.id, max(wanted // depth, 1))
+            return level if inner is None else inner
         if depth * size_of(rng) > (GPU.max_odd_slice_depth if size_of(rng) % 2 else wanted):
             _, inner = builder.tile(rng.arg.id, _divisor_near(size_of(rng), wanted / depth))
             return level if inner is None else inner

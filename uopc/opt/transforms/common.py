@@ -1,5 +1,7 @@
 """The loop transformations that every target has."""
 
+from __future__ import annotations
+
 from collections import Counter
 from typing import NamedTuple
 
@@ -12,11 +14,12 @@ from uopc.ir.kernel import (
     own_ranges,
     replace_ranges,
     size_of,
+    trip_count,
     unused_id,
     volume,
 )
 from uopc.ir.ops import ELEMENTWISE, Axis, AxisType
-from uopc.ir.uop import UOp
+from uopc.ir.uop import Dim, UOp
 from uopc.opt.errors import WrongAxisType
 from uopc.opt.queries import ceil_div, has_guard_on, reads_block
 
@@ -40,13 +43,15 @@ def split(
 
     If `amount` does not divide the size, a guard skips the excess iterations.
     """
-    size = size_of(rng)
-    remaining = ceil_div(size, amount)
-    shrunk = make_range(rng.arg._replace(size=remaining))
-    new_id, new_size = unused_id(kernel.order), ceil_div(size, remaining) if top else amount
-    new = make_range(Axis(new_id, new_size, kind, rng.arg.ordered, lanes, 0, fragment))
+    size = trip_count(rng)
+    shrunk = make_range(rng.arg, sym.ceildiv(size, amount))
+    if top and not shrunk.src:
+        amount = ceil_div(rng.high + 1, size_of(shrunk))
+    new = make_range(
+        Axis(unused_id(kernel.order), amount, kind, rng.arg.ordered, lanes, 0, fragment)
+    )
     major, minor = (new, shrunk) if top else (shrunk, new)
-    value = sym.weighted_sum([(major, size_of(minor)), (minor, 1)])
+    value = sym.add(sym.mul(major, trip_count(minor)), minor)
     kept = [part for part in (major, minor) if size_of(part) > 1]
     ast = replace_ranges(kernel.ast, {rng: value}, {rng: kept}, sym.sub(value, size))
 
@@ -64,10 +69,10 @@ def split(
     return SplitResult(Kernel(ast, tuple([r for r in order if size_of(r) > 1])), shrunk, new)
 
 
-def replace_axis(kernel: Kernel, rng: UOp, axis: Axis) -> Kernel:
-    """Gives a range other attributes. If its size grows, a guard skips the added iterations."""
-    new = make_range(axis)
-    ast = replace_ranges(kernel.ast, {rng: new}, {rng: [new]}, sym.sub(new, size_of(rng)))
+def replace_axis(kernel: Kernel, rng: UOp, axis: Axis, trips: Dim | None = None) -> Kernel:
+    """Gives a range other attributes. If it gets more `trips`, a guard skips the added ones."""
+    new = make_range(axis, trip_count(rng) if trips is None else trips)
+    ast = replace_ranges(kernel.ast, {rng: new}, {rng: [new]}, sym.sub(new, trip_count(rng)))
     return Kernel(ast, tuple([new if other is rng else other for other in kernel.order]))
 
 
@@ -77,7 +82,7 @@ def merge(kernel: Kernel, outer: UOp, inner: UOp) -> Kernel:
         raise WrongAxisType("the two axes must have one type and belong to one loop nest")
     if is_unrolled(outer) or outer.arg.ordered or inner.arg.ordered:
         raise WrongAxisType("unrolled axes and those that run in order cannot be merged")
-    if any(has_guard_on(block, (outer, inner)) for block in kernel.blocks):
+    if outer.src or inner.src or any(has_guard_on(b, (outer, inner)) for b in kernel.blocks):
         raise WrongAxisType("an axis with a tail or a variable bound cannot be merged")
     both = make_range(outer.arg._replace(size=volume([outer, inner])))
     values = {outer: sym.floordiv(both, size_of(inner)), inner: sym.mod(both, size_of(inner))}

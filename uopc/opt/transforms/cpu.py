@@ -14,6 +14,7 @@ from uopc.ir.kernel import (
     own_ranges,
     size_of,
     stride,
+    trip_count,
     unused_id,
     volume,
 )
@@ -66,7 +67,7 @@ def stage(kernel: Kernel, access: UOp, level: UOp, dont_use_locals: bool) -> Ker
     copy_axes = {}
     for axis_id, rng in enumerate(inside, unused_id(kernel.order)):
         kind = AxisType.UPCAST if is_unrolled(rng) else AxisType.LOOP
-        copy_axes[rng] = make_range(Axis(axis_id, size_of(rng), kind))
+        copy_axes[rng] = make_range(Axis(axis_id, 0, kind), trip_count(rng))
     guards = [
         _project_guard(guard, operand.ranges)
         for block in dict.fromkeys(kernel.owners[rng] for rng in inside)
@@ -103,4 +104,4 @@ def _project_guard(guard: UOp, ranges: frozenset[UOp]) -> UOp:
     weights, offset = sym.terms(guard)
     others = sym.weighted_sum((t, w) for t, w in weights.items() if not t.counters <= ranges)
     kept = [(term, weight) for term, weight in weights.items() if term.counters <= ranges]
-    return sym.weighted_sum(kept, offset + others.low)
+    return sym.weighted_sum(kept, offset + sym.least(others))

@@ -87,8 +87,10 @@ def check_limits(kernel: Kernel, target: Target) -> None:
     if (shared := placement.shared_bytes) > target.shared_bytes:
         raise OverLimit(f"{shared} bytes of shared memory are more than {target.shared_bytes}")
     for layout in (kernel.stage_layouts[block] for block in placement.scratch):
-        if layout.nbytes > MAX_SCRATCH_BYTES and (layout.outer or layout.inner):
-            raise OverLimit(f"{layout.nbytes} bytes of scratch are more than {MAX_SCRATCH_BYTES}")
+        if (nbytes := sym.estimate(layout.nbytes)) > MAX_SCRATCH_BYTES and (
+            layout.outer or layout.inner
+        ):
+            raise OverLimit(f"{nbytes} bytes of scratch are more than {MAX_SCRATCH_BYTES}")
 
 
 def scatter_destination(kernel: Kernel) -> UOp | None:
@@ -130,6 +132,8 @@ def stage(kernel: Kernel, access: UOp, level: UOp, dont_use_locals: bool) -> Ker
     }
     if not strides:
         raise WrongAxisType("the access does not vary inside that axis")
+    if any(rng.src for rng in strides):
+        raise OverLimit("shared memory has a fixed size, so TILE a symbolic axis first")
     tile = sorted(strides, key=lambda rng: -strides[rng])  # In the source's order, to coalesce.
     shared_index, shared_size = _shared_layout(kernel, tile, strides, operand.dtype.itemsize)
 

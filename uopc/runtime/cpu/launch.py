@@ -18,7 +18,8 @@ import llvmlite.binding as llvm
 from uopc.runtime import cache
 from uopc.runtime.cpu import thread_pool
 from uopc.runtime.cpu.llvm import LLVM_LOCK, Library, compile_object, compiler_version
-from uopc.runtime.cpu.memory import zeroed_block
+from uopc.runtime.cpu.memory import size_class, zeroed_block
+from uopc.runtime.formulas import Formula, evaluator, with_slots
 from uopc.runtime.steps import Argument, StopIfSet
 from uopc.target import PAGE_BYTES, Target
 
@@ -31,7 +32,7 @@ class CpuLaunch(NamedTuple):
 
     function: int
     tasks: int
-    scratch_bytes: int
+    scratch_bytes: Formula
     arguments: tuple[Argument, ...]
 
 
@@ -61,8 +62,15 @@ class CpuLaunchList:
         self._most_arguments = max((len(launch.arguments) for launch in launches), default=0)
         most_tasks = max([1, *(launch.tasks for launch in launches)])
         self._threads = min(threads, most_tasks, thread_pool.MAX_THREADS)
-        self._caller_bytes = max((each.scratch_bytes for each in launches), default=0)
-        self._worker_bytes = max([0, *(each.scratch_bytes for each in launches if each.tasks > 1)])
+        fixed = [(x.scratch_bytes, x.tasks) for x in launches if isinstance(x.scratch_bytes, int)]
+        self._caller_bytes = max([0, *(nbytes for nbytes, _ in fixed)])
+        self._worker_bytes = max([0, *(nbytes for nbytes, tasks in fixed if tasks > 1)])
+        symbolic = {
+            with_slots(each.scratch_bytes, [slot for slot, _ in each.arguments])
+            for each in launches
+            if not isinstance(each.scratch_bytes, int)
+        }
+        self._symbolic_bytes = evaluator(list(symbolic)) if symbolic else None
         with LLVM_LOCK:  # There must be only one pool.
             _, self._run_natively = _load_pool()
 
@@ -77,14 +85,18 @@ class CpuLaunchList:
             scratch = _idle_scratch.pop()
         except IndexError:
             scratch = _Scratch(0, 0, 1)
+        caller_bytes, worker_bytes = self._caller_bytes, self._worker_bytes
+        if self._symbolic_bytes is not None:  # Rounded up, so that slowly growing sizes reuse it.
+            most = size_class(max(0, *self._symbolic_bytes(table)))
+            caller_bytes, worker_bytes = max(caller_bytes, most), max(worker_bytes, most)
         if (
-            scratch.caller_bytes < self._caller_bytes
-            or scratch.worker_bytes < self._worker_bytes
+            scratch.caller_bytes < caller_bytes
+            or scratch.worker_bytes < worker_bytes
             or scratch.threads < self._threads
         ):
             scratch = _Scratch(
-                max(scratch.caller_bytes, self._caller_bytes),
-                max(scratch.worker_bytes, self._worker_bytes),
+                max(scratch.caller_bytes, caller_bytes),
+                max(scratch.worker_bytes, worker_bytes),
                 max(scratch.threads, self._threads),
             )
         while True:  # A long run pauses now and then, so that Python can handle signals.
@@ -127,7 +139,8 @@ _idle_scratch: list[_Scratch] = []
 def _as_launch(step: CpuLaunch | StopIfSet) -> CpuLaunch:
     if isinstance(step, StopIfSet):
         return CpuLaunch(0, 0, 0, (step.flag,))  # To launch.ll, a null function is a check.
-    if not step.function or not 0 <= step.tasks < _MAX_TASKS or step.scratch_bytes < 0:
+    is_negative = isinstance(step.scratch_bytes, int) and step.scratch_bytes < 0
+    if not step.function or not 0 <= step.tasks < _MAX_TASKS or is_negative:
         raise ValueError(f"cannot run {step}")
     return step
 

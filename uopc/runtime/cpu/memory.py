@@ -58,7 +58,7 @@ class Memory:
             block = _idle[size].pop()
             _idle_bytes -= size
         except LookupError:
-            block = zeroed_block(size)
+            block = _larger_idle_block(size) or zeroed_block(size)
             _idle.setdefault(size, [])
         self.address, self.nbytes, self._block = block.address, nbytes, block
         _used_bytes += nbytes
@@ -91,6 +91,18 @@ class Memory:
         if not 0 <= count * dtype.itemsize <= self.nbytes:
             raise ValueError(f"{self.nbytes} bytes do not hold {count} elements of {dtype}")
         return np.ndarray((count,), dtype, np.asarray(self))
+
+
+def _larger_idle_block(size: int) -> Block | None:
+    """One of up to twice the size, so that sizes which keep changing need few fresh blocks."""
+    global _idle_bytes
+    larger = size
+    while size >= _LARGE and (larger := size_class(larger + 1)) <= 2 * size:
+        with contextlib.suppress(LookupError):
+            block = _idle[larger].pop()
+            _idle_bytes -= larger
+            return block
+    return None
 
 
 def bytes_in_use() -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from uopc.runtime.cuda import memory
 from uopc.runtime.cuda.driver import gpu
+from uopc.runtime.formulas import Evaluator, evaluator, with_slots
 from uopc.runtime.interrupts import interrupts_deferred
 from uopc.runtime.steps import Argument, EntryPoint, StopIfSet
 
@@ -36,10 +37,23 @@ class Function:
     def prepared(self, words: int) -> Callable[..., None]:
         """A function of that many arguments that queues the kernel. Call it in the context."""
         self._function.prepare("q" * words)
-        return functools.partial(
-            self._function.prepared_async_call, self.grid, self.block, gpu().stream,
-            shared_size=self.shared_bytes,
-        )  # fmt: skip
+        launch = functools.partial(
+            self._function.prepared_async_call, shared_size=self.shared_bytes
+        )
+        block, stream = self.block, gpu().stream
+        if all(isinstance(size, int) for size in self.grid):
+            return functools.partial(launch, self.grid, block, stream)
+        grid_for = self._grid_for
+
+        def launch_unless_empty(*arguments: int) -> None:
+            if min(grid := grid_for(arguments)) > 0:
+                launch(grid, block, stream, *arguments)
+
+        return launch_unless_empty
+
+    @functools.cached_property
+    def _grid_for(self) -> Evaluator:
+        return evaluator(self.grid)
 
 
 class CudaLaunch(NamedTuple):
@@ -70,7 +84,12 @@ class CudaLaunchList:
     def __init__(self, steps: Sequence[CudaLaunch | StopIfSet], first_write: int = 0) -> None:
         # Holding the functions keeps them loaded.
         self._functions = [step.function for step in steps if isinstance(step, CudaLaunch)]
-        self._scratch_bytes = max([0, *(function.scratch_bytes for function in self._functions)])
+        scratch = {
+            with_slots(step.function.scratch_bytes, [slot for slot, _ in step.arguments])
+            for step in steps
+            if isinstance(step, CudaLaunch) and step.function.scratch_bytes
+        }
+        self._scratch_bytes = evaluator(list(scratch)) if scratch else None
         self._first_write, self._writes_state = first_write, first_write < len(steps)
         self._calls = [self._call_of(step) for step in steps]
 
@@ -78,7 +97,7 @@ class CudaLaunchList:
     def _call_of(step: CudaLaunch | StopIfSet) -> tuple[Any, tuple[Argument, ...]]:
         if isinstance(step, StopIfSet):
             return None, (step.flag,)
-        arguments = step.arguments + (Argument(-1),) * (step.function.scratch_bytes > 0)
+        arguments = step.arguments + (Argument(-1),) * bool(step.function.scratch_bytes)
         return step.function.prepared(len(arguments)), arguments
 
     def run(self, table: Sequence[int], start: int = 0, stop: int | None = None) -> int:
@@ -108,9 +127,10 @@ class CudaLaunchList:
 
     def _with_scratch(self, table: Sequence[int]) -> tuple[Sequence[int], object]:
         """The table plus a scratch address, and that memory, to hold until all is queued."""
-        if not self._scratch_bytes:
+        if self._scratch_bytes is None:
             return table, None
-        return [*table, (scratch := memory.DeviceMemory(self._scratch_bytes)).address], scratch
+        scratch = memory.DeviceMemory(max(0, *self._scratch_bytes(table)))
+        return [*table, scratch.address], scratch
 
     def time(self, table: Sequence[int], start: int, stop: int) -> float:
         table, _scratch = self._with_scratch(table)

@@ -11,9 +11,10 @@ cut off. `backward` *frees* the tape that it used, after which using it again is
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from uopc.engine.storage import LOCK
@@ -33,6 +34,7 @@ class _Mode(threading.local):
         self.recording = True
         self.origin: Origin | None = None  # Overrides `user_line`: a label, or the forward line.
         self.trace: Any = None  # The `jit` trace that is running, if any.
+        self.sizes: Any = None  # The `SizeGuards` of that trace, or of its gradient.
 
 
 mode = _Mode()
@@ -53,9 +55,11 @@ def no_grad(function: Callable[..., Any] | None = None) -> Any:
     return recording(False) if function is None else recording(False)(function)
 
 
-def outside_the_trace() -> override:
+@contextlib.contextmanager
+def outside_the_trace() -> Iterator[None]:
     """Tensors made here are real ones, though `jit` may be tracing the caller."""
-    return override(mode, "trace", None)
+    with override(mode, "trace", None), override(mode, "sizes", None):
+        yield
 
 
 def user_line() -> Origin:

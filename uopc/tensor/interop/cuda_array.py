@@ -13,6 +13,7 @@ from uopc.engine.storage import LOCK, make_writable
 from uopc.engine.transfer import buffer_of_foreign, wait_for
 from uopc.errors import ArgumentError, DTypeError
 from uopc.ir import dag
+from uopc.ir.symbolic import evaluate
 from uopc.ir.uop import UOp, const
 from uopc.tensor import layout
 from uopc.tensor.along_axis import positions
@@ -31,7 +32,8 @@ def exported(tensor: Core) -> dict[str, Any]:
     with LOCK:
         tensor.detach()._realized_value()  # Computing the tensor itself could drop its tape.
         view = tensor._base_and_view()[1]
-        found = None if layout.is_symbolic(view) else layout.strides_of(view)
+        view = layout.with_sizes(view, evaluate)
+        found = layout.strides_of(view)
         strides = None if found is None else fixed("__cuda_array_interface__", found)
         if strides is None or min(strides, default=0) < 0:
             memory, offset, strides = compute(tensor.uop, tensor.device), 0, None

@@ -4,22 +4,23 @@ To trace is to run the function on tracers, tensors with a shape but no data, an
 graph that they build. A later call replays a cached trace if it passes all three of these checks.
 If no cached trace does, the function is traced again.
 
-1. The cache key is equal (`cache_key.py`). It holds how the arguments are nested, the shape, dtype,
+1. The cache key is equal (`cache_key.py`). It holds how the arguments are nested, the rank, dtype,
    device and `requires_grad` of each tensor, and all other arguments, but not the values that
    Variables are bound to. `jit.__call__` adds the settings, the grad mode and the default dtypes.
+   And the tensors' sizes are the trace's, where it did not make them symbolic (`size_family.py`).
 2. The object guard passes (`object_guard.py`). Each attribute or item that the function read from
    an argument, `self` included, still has its value. In the function's closure and globals only
    the paths to tensors are checked, so a changed number there causes no new trace.
 3. The tensor guard passes (`tensor_guard.py`). The closure's tensors have the same dtype, device
    and `requires_grad`, and any strides, `.grad` or aliasing that the trace relied on are the same.
-   So is each answer that it got from the value of a Variable (`tensor/sizes.py`).
+   So is each answer that it got from the value of a symbolic size (`tensor/sizes.py`).
 
-A function keeps 64 keys, and 8 traces under each. A tensor that was replaced where the object guard
-looks costs one new trace, which *lifts* it to an argument. If a replay could not do what the
-function does, or after 8 misses in a row under one key, the call falls back to eager execution,
-with a warning that the function "runs plainly". DEBUG=1 gives the reason for each trace.
+A function keeps 64 keys, and 8 traces for each set of sizes. A tensor that was replaced where the
+object guard looks costs one new trace, which *lifts* it to an argument. If a replay could not do
+what the function does, or after 8 misses in a row, the call falls back to eager execution, with a
+warning that the function "runs plainly". DEBUG=1 gives the reason for each trace.
 
-trace_cache.py      The traces under one key, and the choice to replay, trace or fall back.
+trace_cache.py      The traces for one set of sizes, and the choice to replay, trace or fall back.
 trace.py            The tracers, and what the function did to its input tensors.
 compiled_call.py    A trace's plan, and how to run it. `call_vjp.py` gives its results a gradient.
 watcher.py          What the function read from Python objects, and changed in them.
@@ -36,10 +37,19 @@ from uopc import settings
 from uopc.dtype import default_types
 from uopc.engine.storage import LOCK
 from uopc.tensor.autograd.tape import mode
-from uopc.tensor.jit.cache_key import Bindings, FlatArguments, key_of, key_of_each
+from uopc.tensor.jit.cache_key import FlatArguments, key_of, key_of_each
 from uopc.tensor.jit.members import MISSING
-from uopc.tensor.jit.retrace_reason import changed_key
-from uopc.tensor.jit.trace_cache import EagerFallback, TraceCache
+from uopc.tensor.jit.retrace_reason import Report, changed_key, with_sizes
+from uopc.tensor.jit.size_family import SizeFamily
+from uopc.tensor.jit.trace_cache import Call, EagerFallback
+from uopc.tensor.jit.varying import (
+    Varying,
+    check_varying,
+    declared_axes,
+    describe_axes,
+    positions_of,
+)
+from uopc.tensor.size_guards import Bindings
 from uopc.util.lru import LRUCache
 from uopc.util.warn import warn
 
@@ -55,16 +65,23 @@ class jit(Generic[P, R]):
     It traces again when anything that it read from its arguments has changed, or a setting that
     affects results. Of what it closes over, the tensors are always current, but other values and
     side effects are seen only when it traces. `prune` changes nothing: unused work never runs.
+
+    An axis whose size changes turns symbolic, so that one more plan serves all its sizes. To have
+    that plan from the first call, name such axes by parameter: `varying={"x": {0: "batch"}}`.
     """
 
     _guards_objects = True
+    _splits = False  # Whether the caller splits the function where it has to read a value.
 
-    def __init__(self, function: Callable[P, R], prune: bool = False) -> None:
+    def __init__(
+        self, function: Callable[P, R], prune: bool = False, *, varying: Varying | None = None
+    ) -> None:
         if not callable(function):
             raise TypeError(f"jit: expected a function, got {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
-        self._function = function
-        self._plans: LRUCache[Any, TraceCache] = LRUCache(_MAX_KEYS)
+        check_varying(function, {} if varying is None else varying)
+        self._function, self._varying = function, varying
+        self._plans: LRUCache[Any, SizeFamily] = LRUCache(_MAX_KEYS)
         self._explained: set[str] = set()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -88,7 +105,7 @@ class jit(Generic[P, R]):
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return type(self), (self._function,)
+        return type(self), (self._function,), {"_varying": self._varying}
 
     def reset(self) -> None:
         """Forgets every trace."""
@@ -98,19 +115,17 @@ class jit(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if mode.trace is not None:
             return self._function(*args, **kwargs)
-        flat = FlatArguments([], [self._function], Bindings())
+        flat = FlatArguments([], [self._function], Bindings(), [])
         arguments_key = key_of_each(args, flat), key_of(kwargs, flat) if kwargs else None
         key = arguments_key, settings.local.for_traces, mode.recording, default_types()
         try:
             with LOCK:
-                cache = self._plans.get(key) or self._plans.put(
-                    key, TraceCache(self._guards_objects)
+                family = self._plans.get(key) or self._plans.put(
+                    key, SizeFamily(self._guards_objects)
                 )
-                result = cache.replay(flat)
+                result = family.replay(flat)
             if result is MISSING:  # Not under the lock: the function may wait for other threads.
-                if settings.current().debug:
-                    self._say_why_it_traces(cache, key)
-                result = cache.trace_and_run(flat, args, kwargs, arguments_key)
+                result = self._trace(family, key, flat, args, kwargs)
             return cast(R, result)
         except EagerFallback as fallback:
             reason = str(fallback)
@@ -122,11 +137,33 @@ class jit(Generic[P, R]):
     def _name(self) -> str:
         return getattr(self, "__qualname__", type(self._function).__name__)
 
-    def _say_why_it_traces(self, cache: TraceCache, key: Any) -> None:
+    def _trace(
+        self, family: SizeFamily, key: Any, flat: FlatArguments, args: Any, kwargs: Any
+    ) -> Any:
         with LOCK:
-            latest = next((other for other in self._plans.latest_keys() if other != key), None)
-        reason = cache.miss_reason or changed_key(latest, key)
-        print(f"trace: {self._name()}, because {reason}", file=sys.stderr)
+            others = [other for other in self._plans.latest_keys() if other != key]
+            reason = (
+                self._why_it_traces(family, key, others, flat) if settings.current().debug else ""
+            )
+        declared = positions_of(self._declared_axes(args, kwargs), args, kwargs)
+        report = Report(
+            self._name(), reason, describe_axes(args, kwargs) if reason else (), declared
+        )
+        # A function's first trace gets a plan for its own sizes, whatever other functions have run.
+        call = Call(flat, args, kwargs, key[0], bool(others) or family.has_traced, self._splits)
+        return family.trace_and_run(call, declared, report)
+
+    def _declared_axes(self, args: Any, kwargs: Any) -> dict[tuple[int, int], str]:
+        return declared_axes(self._function, self._varying, args, kwargs) if self._varying else {}
+
+    def _why_it_traces(
+        self, family: SizeFamily, key: Any, others: list[Any], flat: FlatArguments
+    ) -> str:
+        if family.miss_reason or not (family.has_traced or others):
+            return family.miss_reason or "it is the first call"
+        old_key = key if family.has_traced else others[0]
+        old_sizes = (self._plans.peek(old_key) or family).last_sizes
+        return changed_key(with_sizes(old_key, iter(old_sizes)), with_sizes(key, iter(flat.sizes)))
 
 
 class unguarded_jit(jit[P, R]):
@@ -135,14 +172,20 @@ class unguarded_jit(jit[P, R]):
     _guards_objects = False
 
 
+class splittable_jit(unguarded_jit[P, R]):
+    """For a caller that handles the JitError of a read, and wants that instead of a fallback."""
+
+    _splits = True
+
+
 class _InstancePlans:
     """The traces of an instance's jitted methods, kept in its `__dict__`. A copy has none."""
 
     def __init__(self, owner: int = 0) -> None:
         self.owner = owner  # The id of the instance.
-        self._plans: dict[object, LRUCache[Any, TraceCache]] = {}
+        self._plans: dict[object, LRUCache[Any, SizeFamily]] = {}
 
-    def of(self, method: object) -> LRUCache[Any, TraceCache]:
+    def of(self, method: object) -> LRUCache[Any, SizeFamily]:
         return self._plans.get(method) or self._plans.setdefault(method, LRUCache(_MAX_KEYS))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -10,14 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uopc.dtype import INDEX
-from uopc.ir.ops import Ops
-from uopc.ir.rewrite import substitute
-from uopc.ir.symbolic import as_dim
-from uopc.ir.uop import Shape, UOp, toposort
+from uopc.ir.uop import Dim, Shape, UOp
 from uopc.tensor import layout
 from uopc.tensor.jit import members
 from uopc.tensor.pytree import fields_of
+from uopc.tensor.size_guards import Bindings
 from uopc.tensor.tensor import Tensor
 
 DENSE = "dense"
@@ -25,38 +22,11 @@ _PRIMITIVES: frozenset[type] = frozenset({int, str, bool, bytes, type(None)})
 _BUILTIN_CONTAINERS: frozenset[type] = frozenset({list, tuple, dict})
 
 
-class Bindings(dict[UOp, UOp]):
-    """Maps each Variable of a call from its unbound form, which traces see, to its bound form."""
+class SizeArgument:
+    """An int argument that turns symbolic when it changes, as the size of an axis does."""
 
-    has_conflict = False  # Whether one Variable is bound to two values.
-
-    def unbind(self, size: Any) -> Any:
-        """`size` without the values of its Variables, which are added to this mapping."""
-        if not isinstance(size, UOp):
-            return size
-        unbound = {}
-        for node in toposort([size]) if size.src else [size]:
-            if node.op is Ops.VAR and node.arg.bits is not None:
-                unbound[node] = UOp(Ops.VAR, node.dtype, arg=node.arg._replace(bits=None))
-                self.has_conflict |= self.setdefault(unbound[node], node) is not node
-        return unbound[size] if size in unbound else _canonical(substitute([size], unbound)[0])
-
-    def unbind_shape(self, shape: Shape) -> Shape:
-        return tuple(map(self.unbind, shape))
-
-    def numbers(self) -> dict[UOp, int]:
-        return {variable: bound.arg.bits for variable, bound in self.items()}
-
-    def bind(self, size: Any) -> Any:
-        return substitute([size], self)[0] if self and isinstance(size, UOp) else size
-
-    def bind_shape(self, shape: Shape) -> Shape:
-        return tuple([_canonical(self.bind(size)) for size in shape])
-
-
-def _canonical(size: Any) -> Any:
-    """Simplifies again, since the order of a sum's terms depends on its Variables' values."""
-    return as_dim(size) if isinstance(size, UOp) and size.src and size.dtype is INDEX else size
+    def __init__(self, size: Dim) -> None:
+        self.size = size
 
 
 class FlatArguments(NamedTuple):
@@ -65,6 +35,7 @@ class FlatArguments(NamedTuple):
     tensors: list[Tensor]  # In the order of `map_leaves`.
     roots: list[Any]  # Where the object guard starts: the function, then the other objects.
     bindings: Bindings
+    sizes: list[Dim]  # Of every axis of every tensor, in order. They are not in the key.
 
 
 def tensor_traits(tensor: Tensor) -> tuple[Any, ...]:
@@ -77,10 +48,13 @@ def tensor_traits(tensor: Tensor) -> tuple[Any, ...]:
     return dtype, device, tensor._requires_grad, node and node.tracked
 
 
-def tensor_key(tensor: Tensor, bindings: Bindings) -> tuple[Any, ...]:
+def unbound_shape(tensor: Tensor, bindings: Bindings) -> Shape:
     value = tensor._storage.value if tensor._view is None else tensor._view
-    shape = value.shape if value.inputs is value.src else bindings.unbind_shape(value.shape)
-    return shape, tensor_traits(tensor)
+    return value.shape if value.inputs is value.src else bindings.unbind_shape(value.shape)
+
+
+def tensor_key(tensor: Tensor, bindings: Bindings) -> tuple[Any, ...]:
+    return unbound_shape(tensor, bindings), tensor_traits(tensor)
 
 
 def strides_key(tensor: Tensor, bindings: Bindings) -> Any:
@@ -88,6 +62,8 @@ def strides_key(tensor: Tensor, bindings: Bindings) -> Any:
     if tensor._view is None or layout.is_dense(view := tensor._base_and_view()[1]):
         return DENSE
     strides = layout.strides_of(view)
+    if strides and bindings.automatic:
+        return layout.nesting_of(view.shape, strides)
     return strides and bindings.unbind_shape(strides)
 
 
@@ -96,7 +72,8 @@ def key_of_each(items: Iterable[Any], flat: FlatArguments) -> Any:
     for item in items:
         if isinstance(item, Tensor):
             flat.tensors.append(item)
-            keys.append(tensor_key(item, flat.bindings))
+            flat.sizes.extend(shape := unbound_shape(item, flat.bindings))
+            keys.append((len(shape), tensor_traits(item)))
             if item.__dict__:
                 flat.roots.append(item.__dict__)
                 keys.append(dict)
@@ -112,6 +89,9 @@ def key_of(value: Any, flat: FlatArguments) -> Any:
         return kind, value
     if kind is float or kind is np.float64:
         return kind, value.hex()
+    if kind is SizeArgument:
+        flat.sizes.append(flat.bindings.unbind(value.size))
+        return kind
     if isinstance(value, UOp):
         return flat.bindings.unbind(value)
     if isinstance(value, list | tuple | dict):
@@ -134,8 +114,8 @@ def key_of(value: Any, flat: FlatArguments) -> Any:
         flat.roots.extend(members.unkeyed_objects(value))
         return members.contents(value)
     if isinstance(value, slice):  # Not a pytree, so any tensors in it are not arguments.
-        ends = FlatArguments([], flat.roots, flat.bindings)
-        return kind, key_of_each((value.start, value.stop, value.step), ends)
+        ends = FlatArguments([], flat.roots, flat.bindings, [])
+        return kind, key_of_each((value.start, value.stop, value.step), ends), *ends.sizes
     flat.roots.append(value)
     try:
         hash(value)
@@ -145,5 +125,5 @@ def key_of(value: Any, flat: FlatArguments) -> Any:
 
 
 def has_key(args: Any, kwargs: Any, key: Any) -> bool:
-    flat = FlatArguments([], [], Bindings())
+    flat = FlatArguments([], [], Bindings(), [])
     return bool(key == (key_of_each(args, flat), key_of(kwargs, flat) if kwargs else None))

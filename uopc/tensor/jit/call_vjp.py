@@ -10,12 +10,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from uopc.engine.storage import buffer
-from uopc.ir.rewrite import substitute
 from uopc.ir.uop import UOp
 from uopc.tensor.autograd import tape
 from uopc.tensor.autograd.tape import GradNode, ValueAndNode, live_leaves
-from uopc.tensor.jit.cache_key import Bindings
+from uopc.tensor.jit.trace import instantiate
+from uopc.tensor.size_guards import Bindings, GuardCheck, SizeGuards
 from uopc.tensor.tensor import Tensor
+from uopc.util.scoped import override
 
 
 class TracedResult(NamedTuple):
@@ -51,7 +52,7 @@ class CallVjp:
         self._is_reached = [leaf in ancestors for _, leaf in self._inputs]
         self._reached = [index for index, (_, leaf) in inputs.items() if leaf in ancestors]
         self._node, self._seed, self._device = node, buffer(None, value.shape, value.dtype), device
-        self._gradients: dict[int, TracedResult] | None = None
+        self._derived: list[tuple[GuardCheck, dict[int, TracedResult]]] = []
         self._freed = any(ancestor.freed for ancestor in ancestors)
         self.is_differentiable = node.tracked and not self._freed
 
@@ -77,6 +78,16 @@ class CallVjp:
 
         return GradNode(tuple(parents), rule, values, result)
 
+    def _gradients_at(self, bound: Bindings) -> dict[int, TracedResult]:
+        """Rules may ask about sizes too, so they are derived again if an answer has changed."""
+        for check, gradients in self._derived:
+            if not check.failure(bound):
+                return gradients
+        with override(tape.mode, "sizes", guards := SizeGuards(bound, may_abandon=False)):
+            gradients = self._differentiate()
+        self._derived.append((GuardCheck(guards.answers), gradients))
+        return gradients
+
     def _differentiate(self) -> dict[int, TracedResult]:
         seed = Tensor._on(self._device, self._seed, GradNode())
         wanted = {leaf for _, leaf in self._inputs if leaf is not None}
@@ -90,13 +101,12 @@ class CallVjp:
 
     def _backward(self, inputs: Sequence[ValueAndNode], bound: Bindings) -> list[Tensor | None]:
         """The last of `inputs` is the gradient of the result."""
-        if self._gradients is None:
-            self._gradients = self._differentiate()
+        gradients = self._gradients_at(bound)
         placeholders = [*[placeholder for placeholder, _ in self._inputs], self._seed]
         actual = {old: new for old, (new, _) in zip(placeholders, inputs, strict=True)}
-        values = substitute([grad.value for grad in self._gradients.values()], bound | actual)
+        values = instantiate([grad.value for grad in gradients.values()], actual, bound)
         results: list[Tensor | None] = [None] * len(self._inputs)
-        for value, (index, grad) in zip(values, self._gradients.items(), strict=True):
+        for value, (index, grad) in zip(values, gradients.items(), strict=True):
             vjp = grad.vjp if tape.mode.recording else None
             node = vjp._node_for(inputs, value, bound) if vjp else None
             results[index] = Tensor._on(grad.device, value, node)

@@ -7,6 +7,7 @@ changes to `.grad` and `requires_grad`.
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -19,12 +20,13 @@ from uopc.ir import dag
 from uopc.ir.uop import UOp
 from uopc.tensor import layout
 from uopc.tensor.autograd.tape import ValueAndNode, live_leaves
-from uopc.tensor.jit.cache_key import Bindings
 from uopc.tensor.jit.call_vjp import CallVjp, TracedResult
 from uopc.tensor.jit.tensor_guard import CachedInputs, TensorGuard
-from uopc.tensor.jit.trace import Trace
+from uopc.tensor.jit.trace import Trace, view_for_caller
 from uopc.tensor.ops.gradients import INCOMPLETE_GRAD
 from uopc.tensor.pytree import leaves_of, map_leaves
+from uopc.tensor.size_guards import Bindings
+from uopc.tensor.size_proxy import SizeProxy, unwrapped
 from uopc.tensor.tensor import Tensor
 
 
@@ -36,7 +38,7 @@ class _TensorRef:
 
 class _OutputView(NamedTuple):
     parent: _TensorRef
-    view: UOp | None
+    view: Any
     is_detached: bool
     requires_grad: bool | None
 
@@ -58,7 +60,9 @@ class _Outputs:
 
     def ref_to(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
-            return leaf
+            if type(leaf) is SizeProxy and not isinstance(leaf, int):
+                return float(leaf)
+            return unwrapped(leaf)
         tensor = leaf._traced()
         if tensor not in self._refs and self._trace.index_of(tensor) is None:
             if tensor._parent is not None and self._aliases[tensor._storage] > 1:
@@ -72,7 +76,9 @@ class _Outputs:
 class CompiledCall:
     """Everything that a traced call did. Each int here is the index of one of its inputs."""
 
-    def __init__(self, trace: Trace, result: Any, fallback_reason: str) -> None:
+    def __init__(self, trace: Trace, result: Any, fallback_reason: str, may_share: bool) -> None:
+        """`may_share` is that of `plan_for`."""
+        self._may_share = may_share
         self._trace, distinct = trace, len(trace.inputs) - len(trace.duplicates)
         grads = _gradients_to_set(trace)
         outputs = _Outputs(trace, (result, grads))
@@ -92,8 +98,14 @@ class CompiledCall:
 
         vjps = [*[new.vjp for new in self._new], *self._write_vjps.values()]
         self._is_differentiable = any(vjp and vjp.is_differentiable for vjp in vjps)
-        if self._is_differentiable and trace.host_calls:  # No replay keeps what they received.
+        if self._is_differentiable and trace.collectives:  # No replay keeps what they received.
             fallback_reason = "its result has a gradient, and it takes part in a collective"
+        if trace.sizes.from_data and trace.collectives:  # One rank alone might have to start over.
+            fallback_reason = "a size depends on data, and it takes part in a collective"
+        if self._is_differentiable and trace.has_custom_rule and trace.bindings.automatic:
+            # It runs after the trace, when it is too late to find that it needs a number.
+            trace.sizes.abandon(trace.bindings.automatic, "its result has a custom gradient")
+        self._reads_sizes = bool(trace.sizes.from_data)
         skipped = {index for index, grad in grads.items() if grad is INCOMPLETE_GRAD}
         alias_sensitive = {*self._writes, *trace.targets, *grads, *trace.grads_found} - skipped
         self.guard = TensorGuard(trace, alias_sensitive, distinct, fallback_reason)
@@ -119,7 +131,15 @@ class CompiledCall:
         placeholders, implicit = self._trace.placeholders, self.guard.implicit_indices
         writes = {placeholders[index]: value for index, value in self._writes.items()}
         values, devices = [new.value for new in self._new], [new.device for new in self._new]
-        plan = BoundPlan(values, devices, writes, self._device, self._trace.host_calls)
+        plan = BoundPlan(
+            values,
+            devices,
+            writes,
+            self._device,
+            self._trace.host_calls,
+            self._trace.bindings,
+            self._may_share,
+        )
         # The inputs that kernels read or write. With a cached closure, only the arguments matter.
         self._used = {i: node for i, node in placeholders.items() if node in plan.used}
         self._used_arguments = {i: node for i, node in self._used.items() if i not in implicit}
@@ -148,10 +168,11 @@ class CompiledCall:
         table = plan.layout(addresses, cached.closure.addresses if cached else ())
         if not cached and self.guard.stable_epoch is MutationEpoch.current:
             self.guard.cache_closure(tensors, self._writes, copies, table)
-        for index, memory in enumerate(plan.run(table, bindings)):
+        take_size = functools.partial(self.guard.take_size, bindings) if self._reads_sizes else None
+        for index, memory in enumerate(plan.run(table, bindings, take_size)):
             new = self._new[index]
             like = new.value
-            shape = like.shape if like.inputs is like.src else bindings.bind_shape(like.shape)
+            shape = like.shape if like.inputs is like.src else bindings.shape_for_caller(like.shape)
             value = buffer(memory, shape, like.dtype)
             tensors.append(tensor := Tensor._on(new.device, value, None, True))
             if new.requires_grad is not None:
@@ -206,7 +227,9 @@ class CompiledCall:
     def _add_views_and_gradients(self, tensors: list[Tensor], bindings: Bindings) -> None:
         for output in self._views:
             parent = tensors[output.parent.index]
-            tensors.append(view := parent._new_view(bindings.bind(output.view), output.is_detached))
+            tensors.append(
+                view := parent._new_view(view_for_caller(output.view, bindings), output.is_detached)
+            )
             if output.is_detached:
                 view.requires_grad = output.requires_grad
         for index, grad in self._grads.items():
@@ -229,6 +252,6 @@ def _gradients_to_set(trace: Trace) -> dict[int, Any]:
 
 def _resolve(tree: Any, tensors: Sequence[Tensor], bindings: Bindings) -> Any:
     def actual(leaf: Any) -> Any:
-        return tensors[leaf.index] if type(leaf) is _TensorRef else bindings.bind(leaf)
+        return tensors[leaf.index] if type(leaf) is _TensorRef else bindings.for_caller(leaf)
 
     return map_leaves(actual, tree)

@@ -18,10 +18,11 @@ from typing import Any, TypeAlias
 
 from uopc.ir.uop import post_order
 from uopc.tensor.jit import members
-from uopc.tensor.jit.cache_key import Bindings, tensor_key
+from uopc.tensor.jit.cache_key import tensor_key
 from uopc.tensor.jit.members import MISSING, ById, MemberKey
 from uopc.tensor.jit.trace import Trace
 from uopc.tensor.jit.watcher import AccessPath, WatchedObject, Watcher
+from uopc.tensor.size_guards import Bindings
 from uopc.tensor.tensor import Tensor
 
 # Takes a call's roots. Returns the lifted tensors and the owners of rebound ones, or why it fails.

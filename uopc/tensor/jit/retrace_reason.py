@@ -1,17 +1,55 @@
-"""Tells DEBUG how a call's cache key differs from that of the call before it."""
+"""Tells DEBUG why a function is traced: how a call differs from the one before it."""
 
+import itertools
 import reprlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from uopc.dtype import DType
+from uopc.ir.uop import Dim
+from uopc.tensor.jit.cache_key import SizeArgument
+from uopc.util.warn import warn
 
 _TENSOR_TRAITS = ("the dtype", "the device", "requires_grad", "requires_grad")
 
 
+class Report:
+    """Prints a line for each attempt at a trace, if it has a `reason`."""
+
+    def __init__(
+        self, name: str, reason: str, axes: Sequence[str], declared: Mapping[int, str]
+    ) -> None:
+        """`axes` describes each position among the sizes."""
+        self._name, self._reason, self._axes, self._declared = name, reason, axes, declared
+
+    def traces(self, groups: Iterable[list[int]]) -> None:
+        if self._reason:
+            axes = ", ".join(" = ".join(self._axes[at] for at in group) for group in groups)
+            symbolic = axes and f". Symbolic: {axes}"
+            print(f"trace: {self._name}, because {self._reason}{symbolic}", file=sys.stderr)
+
+    def gives_up(self, positions: Sequence[int], reason: str) -> None:
+        self._reason = self._reason and reason
+        for name in dict.fromkeys(self._declared[at] for at in positions if at in self._declared):
+            warn(f"jit: {self._name} is traced for each size of {name!r}, because {reason}")
+
+
+def with_sizes(key: Any, sizes: Iterator[Dim]) -> Any:
+    """Puts back into a cache key the sizes that it leaves out."""
+    match key:
+        case (int(rank), (DType(), *_) as traits):
+            return tuple(itertools.islice(sizes, rank)), traits
+        case (kind, *_) if kind is slice:
+            return key
+    if key is SizeArgument:
+        return int, next(sizes)
+    return tuple([with_sizes(part, sizes) for part in key]) if type(key) is tuple else key
+
+
 def changed_key(old: Any, new: Any) -> str:
-    """`old` and `new` are the keys that `jit.__call__` builds. `old` is None at the first call."""
-    return "it is the first call" if old is None else next(_differences(old, new))
+    """`old` and `new` are the keys that `jit.__call__` builds. Both have their sizes."""
+    return next(_differences(old, new))
 
 
 def _differences(old: Any, new: Any) -> Iterator[str]:

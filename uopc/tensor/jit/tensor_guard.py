@@ -14,14 +14,20 @@ from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from uopc.engine.storage import MutationEpoch
-from uopc.ir.symbolic import evaluate
+from uopc.ir.symbolic import variables_in
+from uopc.ir.uop import UOp
 from uopc.tensor import layout
 from uopc.tensor.autograd.tape import ancestry
-from uopc.tensor.jit.cache_key import Bindings, strides_key, tensor_traits
+from uopc.tensor.jit.cache_key import strides_key, tensor_traits
 from uopc.tensor.jit.trace import Trace
+from uopc.tensor.size_guards import Bindings, GuardCheck
 from uopc.tensor.tensor import Tensor
 
 _MIN_CACHED_CLOSURE = 4  # A closure with fewer tensors is not worth caching.
+
+
+class SizeReadMisfit(Exception):
+    """Stops a replay, which has written nothing yet, since a size guard has failed midway."""
 
 
 class ClosureCache:
@@ -76,6 +82,13 @@ class TensorGuard:
         # A tensor's strides never change, so those in the closure need no check.
         self._strides = {i: strides for i, strides in trace.strides.items() if i not in closure}
         self._may_cache_closure = len(closure) == len(implicit) >= _MIN_CACHED_CLOSURE
+        # A size guard is checked as soon as it can be: before the run, or once a size is read.
+        self.sizes_read = reads = list(trace.sizes.from_data)
+        answers: list[dict[UOp, int]] = [{} for _ in range(len(reads) + 1)]
+        for size, answer in trace.sizes.answers.items():
+            needed = [reads.index(var) + 1 for var in variables_in([size]) if var in reads]
+            answers[max(needed, default=0)][size] = answer
+        self._sizes, *self._after_read = [GuardCheck(each) if each else None for each in answers]
         self._closure: ClosureCache | None = None
         self._last_epoch: object = None
         self.stable_epoch: object = None  # Set if the last two calls began in the same epoch.
@@ -103,11 +116,8 @@ class TensorGuard:
         for index, strides in self._strides.items():
             if strides_key(inputs[index], bindings) != strides:
                 return "a tensor has other strides"
-        if trace.size_guards:
-            numbers = bindings.numbers()
-            for size, value in trace.size_guards.items():
-                if evaluate(size, numbers) != value:
-                    return f"{size} is no longer {value}"
+        if self._sizes is not None and (reason := self._sizes.failure(bindings)):
+            return reason
         for index, first in trace.duplicates.items():
             if inputs[index] is not inputs[first]:
                 return "two arguments are no longer the same tensor"
@@ -117,6 +127,15 @@ class TensorGuard:
             self.stable_epoch = epoch if epoch is self._last_epoch else None
             self._last_epoch = epoch
         return inputs
+
+    def take_size(self, bindings: Bindings, number: int, value: int) -> None:
+        """Binds a size that the plan has read. Raises if the trace does not fit it."""
+        variable, check = self.sizes_read[number], self._after_read[number]
+        if not variable.low <= value <= variable.high:
+            raise SizeReadMisfit(f"it reads {value} from a tensor, which is no size")
+        bindings.bind_automatic(variable, value)
+        if check is not None and (reason := check.failure(bindings)):
+            raise SizeReadMisfit(reason)
 
     def _cached_inputs(self, arguments: list[Tensor]) -> CachedInputs | None:
         """None unless the closure is unchanged, and no argument may alias another input."""

@@ -8,18 +8,22 @@ a BUFFER without memory, and whose tape starts at a new leaf.
 
 import gc
 import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from uopc.engine.dynamic import varying_size
 from uopc.engine.signature import HostCall
 from uopc.engine.storage import Storage, buffer
 from uopc.errors import JitError
 from uopc.ir import dag
+from uopc.ir.ops import Ops
 from uopc.ir.rewrite import substitute
-from uopc.ir.uop import Shape, UOp, toposort
+from uopc.ir.uop import Dim, Shape, UOp, toposort
 from uopc.tensor import layout
-from uopc.tensor.autograd.tape import GradNode, ValueAndNode, live_leaves
-from uopc.tensor.jit.cache_key import DENSE, Bindings, strides_key, tensor_traits
+from uopc.tensor.autograd.tape import GradNode, ValueAndNode, live_leaves, outside_the_trace
+from uopc.tensor.jit.cache_key import DENSE, SizeArgument, strides_key, tensor_traits
 from uopc.tensor.pytree import leaves_of, map_leaves
+from uopc.tensor.size_guards import Bindings, SizeGuards
 from uopc.tensor.tensor import Tensor
 
 
@@ -29,11 +33,36 @@ class ImplicitInput(NamedTuple):
     traits: tuple[Any, ...]
 
 
+def instantiate(values: list[UOp], actual: Mapping[UOp, UOp], bindings: Bindings) -> list[UOp]:
+    """Traced `values` for one call, given the `actual` value of each placeholder.
+
+    Automatic sizes stay symbolic within these graphs, but are numbers where they begin and end.
+    """
+    if not bindings.automatic:
+        return substitute(values, {**bindings, **actual})
+    inside = {
+        old: dag.relabel(new, tuple(map(bindings.bind, old.shape))) if old.shape else new
+        for old, new in actual.items()
+    }
+    pairs = zip(substitute(values, bindings | inside), values, strict=True)
+    return [dag.relabel(new, bindings.shape_for_caller(old.shape)) for new, old in pairs]
+
+
+def view_for_caller(view: UOp, bindings: Bindings) -> UOp:
+    bound: UOp = bindings.bind(
+        layout.with_sizes(view, bindings.for_caller) if bindings.automatic else view
+    )
+    return bound
+
+
 class Trace:
     """Each int here is the index of an input. Once cached, a trace holds no tensors."""
 
-    def __init__(self, bindings: Bindings) -> None:
-        self.bindings = bindings
+    def __init__(self, guards: SizeGuards, sizes: Iterable[Dim], may_read_sizes: bool) -> None:
+        """`sizes` takes the place of `FlatArguments.sizes`."""
+        self.bindings, self._argument_sizes = guards.bindings, list(sizes)[::-1]
+        self.sizes, self.may_read_sizes = guards, may_read_sizes
+        self.has_custom_rule = False
         self.inputs: list[Tensor] = []
         self.tracers: list[Tensor] = []
         self.implicit_inputs: list[ImplicitInput] = []
@@ -41,7 +70,6 @@ class Trace:
         self.tape_leaves: dict[int, ValueAndNode] = {}  # Each tracer as it was at the start.
         self.duplicates: dict[int, int] = {}  # Inputs that are the same tensor as an earlier one.
         self.strides: dict[int, Any] = {}  # Of the inputs whose strides chose a view or a copy.
-        self.size_guards: dict[UOp, int] = {}  # See `tensor/sizes.py`.
         self.grad_was_none: dict[int, bool] = {}  # For each input whose old `.grad` matters.
         self.grads_set: set[int] = set()  # The inputs whose `.grad` was assigned.
         self.grads_read: set[int] = set()  # Those whose `.grad` the function itself read.
@@ -58,17 +86,24 @@ class Trace:
     def argument(self, value: Any) -> Any:
         """What the function receives instead of this argument."""
         if isinstance(value, Tensor):
-            tracer = self._new_tracer(value, self.bindings.unbind_shape(value.shape))
-            tracer.__dict__ = vars(value)
-            return tracer
+            return self._argument_tracer(
+                value, tuple([self._argument_sizes.pop() for _ in value.shape])
+            )
+        if isinstance(value, SizeArgument):
+            return self._argument_sizes.pop()
         if isinstance(value, UOp):
             return self.bindings.unbind(value)
-        has_inputs = any(isinstance(leaf, Tensor | UOp) for leaf in leaves_of(value))
+        has_inputs = any(isinstance(leaf, Tensor | UOp | SizeArgument) for leaf in leaves_of(value))
         return map_leaves(self.argument, value) if has_inputs else value
+
+    def _argument_tracer(self, real: Tensor, shape: Shape) -> Tensor:
+        tracer = self._new_tracer(real, shape)
+        tracer.__dict__ = vars(real)
+        return tracer
 
     def lift(self, real: Tensor) -> None:
         """Makes an extra argument of a tensor that the function will find in an object."""
-        self.argument(real)
+        self._argument_tracer(real, self.bindings.unbind_shape(real.shape))
         self._lifted_ids.add(id(real))
 
     def tracer_for(self, real: Tensor) -> Tensor:
@@ -124,7 +159,7 @@ class Trace:
         grad = self.inputs[index]._grad
         self.grad_was_none[index] = not isinstance(grad, Tensor)
         if isinstance(grad, Tensor):
-            tracer._grad = self._new_tracer(grad, self.bindings.unbind_shape(grad.shape))
+            tracer._grad = self._new_tracer(grad, self.bindings.unbind_shape(tracer.shape))
             self.implicit_inputs.append(ImplicitInput(None, index, tensor_traits(grad)))
 
     def with_real_strides(self, base: Tensor, view: UOp) -> UOp:
@@ -135,7 +170,33 @@ class Trace:
             self.strides[index] = strides_key(self.inputs[index], self.bindings)
         if (strides := self.strides[index]) is DENSE:
             return view
+        if isinstance(strides, layout.Nesting):
+            strides = strides.example(base.shape)
         return dag.apply_view(view, layout.strided_hole(self.placeholders[index], strides))
+
+    def read_size(self, count: UOp, device: str, typical: int, most: int) -> UOp:
+        """A variable that the plan sets to `count`, which is one int64."""
+        for call in self.host_calls:
+            if call.function is None and call.sent is count:
+                return call.received
+
+        def compute() -> int:
+            self.sizes.compute(node for node in toposort([count]) if node.op is Ops.VAR)
+            with outside_the_trace():
+                return int(Tensor._on(device, self._with_real_inputs([count])[0]).item())
+
+        size = varying_size(f"count{len(self.host_calls)}", typical, 0, max(most, 1))
+        self.host_calls.append(HostCall(count, size, None))
+        self.sizes.add_from_data(size, compute)
+        return size
+
+    @property
+    def collectives(self) -> list[HostCall]:
+        return [call for call in self.host_calls if call.function is not None]
+
+    def _with_real_inputs(self, values: list[UOp]) -> list[UOp]:
+        actual = {node: self.inputs[index]._read()[0] for index, node in self.placeholders.items()}
+        return instantiate(values, actual, self.bindings)
 
     def note_copy(self, test: layout.LayoutTest, view: UOp, source: Tensor, copy: Tensor) -> None:
         """Notes a copy that would have been a view, had the Variables made `view` pass the test."""
@@ -155,20 +216,19 @@ class Trace:
         self.tracers, self._copies = [], []
         if collect_garbage and any(ref() is not None for ref in self.created):
             gc.collect()
-        if not (escaped := [tensor for ref in self.created if (tensor := ref()) is not None]):
+        escaped = [tensor for ref in self.created if (tensor := ref()) is not None]
+        self.sizes.finish(compute_all=bool(escaped))
+        if not escaped:
             return []
-        actual = dict(self.bindings)
-        for index, placeholder in self.placeholders.items():
-            actual[placeholder] = self.inputs[index]._read()[0]
         bases = [tensor for tensor in escaped if tensor._parent is None]
-        values = substitute([base._storage.value for base in bases], actual)
+        values = self._with_real_inputs([base._storage.value for base in bases])
         for base, value in zip(bases, values, strict=True):
             base._storage.value, base._storage.undo_log = value, ()
             base._storage.note_change()
         for tensor in escaped:
             tensor._trace = None
             if tensor._view is not None:
-                tensor._view = self.bindings.bind(tensor._view)
+                tensor._view = view_for_caller(tensor._view, self.bindings)
             if tensor._node is not None and not tensor._node.is_leaf:  # Drops its tape.
                 roots = [tensor._node, *[real._grad_owner._node for real in self.inputs]]
                 tensor._set_grad_node(GradNode(live_leaves(roots)))
@@ -191,7 +251,7 @@ class Trace:
 
     def forbid_host_calls_in(self, escaped: list[Tensor]) -> None:
         """Escaped tensors are computed apart from the plan, but a host call must run only once."""
-        received = {host_call.received for host_call in self.host_calls}
+        received = {host_call.received for host_call in self.collectives}
         if received and not received.isdisjoint(toposort([t._storage.value for t in escaped])):
             raise JitError(
                 "a jitted function cannot store away a tensor that comes from a collective "

@@ -7,20 +7,25 @@ first use. But after several misses in a row, calls fall back to eager execution
 retried with exponential backoff in case the function has settled.
 """
 
+import gc
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from uopc.engine.storage import LOCK, run_with_next_realize
+from uopc.errors import JitError
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.jit import members
-from uopc.tensor.jit.cache_key import Bindings, FlatArguments, has_key
+from uopc.tensor.jit.cache_key import FlatArguments, has_key
 from uopc.tensor.jit.compiled_call import CompiledCall
 from uopc.tensor.jit.members import MISSING, MemberKey
 from uopc.tensor.jit.object_guard import ObjectGuard, ObjectGuardBuilder
+from uopc.tensor.jit.tensor_guard import SizeReadMisfit
 from uopc.tensor.jit.trace import Trace
 from uopc.tensor.jit.watcher import AccessPath, Mutation, Watcher, holds_a_tensor
 from uopc.tensor.pytree import leaves_of
+from uopc.tensor.size_guards import Bindings, NeedsTheNumber
+from uopc.tensor.size_proxy import sizes_still_shown
 from uopc.tensor.tensor import Tensor
 
 _MAX_TRACES = 8
@@ -30,6 +35,17 @@ _MAX_MISSES, _MAX_UNCACHEABLE_MISSES = 8, 3
 
 class EagerFallback(Exception):
     """No replay can make this call. The message says why."""
+
+
+class Call(NamedTuple):
+    """A call that has to be traced."""
+
+    flat: FlatArguments
+    args: Any
+    kwargs: Any
+    arguments_key: Any
+    may_share: bool  # As in `plan_for`.
+    splits: bool  # Whether the caller can split the function where it reads a value.
 
 
 class _CachedTrace(NamedTuple):
@@ -52,11 +68,16 @@ class TraceCache:
     def __init__(self, guards_objects: bool) -> None:
         self._guards_objects = guards_objects
         self._traces: list[_CachedTrace] = []  # The newest first.
-        self._misses = 0  # Calls in a row that matched no trace.
+        self._misses = 1  # Calls in a row that matched no trace, as the first has not.
         self._fallback_reason = ""  # If set, a miss runs eagerly instead of tracing.
         self.miss_reason = ""  # For DEBUG: why the newest trace did not fit, or was not kept.
+        self.has_misfit = False  # Whether a replay has ever read a size that it did not fit.
         self._lifted: dict[AccessPath, None] = {}  # Paths that have led to different tensors.
         self._last_seen: dict[AccessPath, weakref.ref[Tensor]] = {}  # What the other paths led to.
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._traces) == _MAX_TRACES or self._misses >= _MAX_MISSES
 
     def replay(self, flat: FlatArguments) -> Any:
         """The call's result, or MISSING if the function has to be traced."""
@@ -74,8 +95,12 @@ class TraceCache:
             if isinstance(inputs, str):
                 reason = reason or inputs
             elif not bindings.has_conflict:
-                self._misses, self._fallback_reason = 0, ""
-                return cached.run(inputs, owners, bindings)
+                misses, self._misses, self._fallback_reason = self._misses, 0, ""
+                try:
+                    return cached.run(inputs, owners, bindings)
+                except SizeReadMisfit as misfit:
+                    self._misses, self.has_misfit, reason = misses, True, reason or str(misfit)
+                    bindings.forget(cached.compiled.guard.sizes_read)
         if bindings.has_conflict:
             raise EagerFallback("one Variable has two values among its arguments")
         self._misses, self.miss_reason = self._misses + 1, reason or self.miss_reason
@@ -84,16 +109,16 @@ class TraceCache:
             raise EagerFallback(self._fallback_reason)
         return MISSING
 
-    def trace_and_run(self, flat: FlatArguments, args: Any, kwargs: Any, arguments_key: Any) -> Any:
-        trace, watcher = Trace(flat.bindings), Watcher(flat.roots if self._guards_objects else ())
-        uncacheable = "it failed"
+    def trace_and_run(self, trace: Trace, call: Call) -> Any:
+        flat, uncacheable = call.flat, "it failed"
+        watcher = Watcher(flat.roots if self._guards_objects else ())
         try:
-            mode.trace = trace
-            new, mutations, uncacheable = self._build(trace, watcher, flat.roots[0], args, kwargs)
-            if not uncacheable and not has_key(args, kwargs, arguments_key):
+            mode.trace, mode.sizes = trace, trace.sizes
+            new, mutations, uncacheable = self._build_or_abandon(trace, watcher, call)
+            if not uncacheable and not has_key(call.args, call.kwargs, call.arguments_key):
                 uncacheable = "it changes one of its arguments"
         finally:
-            mode.trace = None
+            mode.trace = mode.sizes = None
             escaped = trace.finish(collect_garbage=not uncacheable)
             self.miss_reason = "its last trace raised an error"
         trace.forbid_host_calls_in(escaped)
@@ -106,9 +131,12 @@ class TraceCache:
             with LOCK:
                 self._store(new, uncacheable, watcher.unguardable)
                 return new.run(inputs, owners, flat.bindings)
-        except EagerFallback:
-            if not new.rebound:  # The eager run will repeat the mutations.
+        except (EagerFallback, SizeReadMisfit) as error:
+            if not new.rebound:  # The next run will repeat the mutations.
                 _undo(mutations)
+            if isinstance(error, SizeReadMisfit):
+                self.has_misfit = True
+                raise NeedsTheNumber(trace.sizes.from_data, str(error)) from None
             raise
 
     def _store(self, new: _CachedTrace, uncacheable: str, unguardable: str) -> None:
@@ -122,13 +150,40 @@ class TraceCache:
             older = [cached for cached in self._traces if cached.compiled.guard.is_closure_alive]
             self._traces = [new, *older][:_MAX_TRACES]
 
+    def _build_or_abandon(
+        self, trace: Trace, watcher: Watcher, call: Call
+    ) -> tuple[_CachedTrace, list[Mutation], str]:
+        """`_build`. If an automatic size may be why it fails, raises `NeedsTheNumber` instead."""
+        sizes = trace.sizes
+        try:
+            built = self._build(trace, watcher, call)
+            if sizes_still_shown(sizes):
+                gc.collect()
+                if kept := sizes_still_shown(sizes):
+                    sizes.abandon(kept, "it stores a size away")
+            if sizes.abandoned is None:
+                return built
+        except NeedsTheNumber as error:
+            error.__traceback__ = None  # Its frames hold tensors, which would count as escaped.
+        except Exception as error:
+            if not trace.bindings.automatic or (call.splits and isinstance(error, JitError)):
+                raise
+            reason = f"with symbolic sizes it raises {type(error).__name__}: {error}"
+            sizes.abandoned = sizes.abandoned or NeedsTheNumber(
+                trace.bindings.automatic, reason, True
+            )
+        _undo(watcher.mutations())
+        assert sizes.abandoned is not None
+        raise sizes.abandoned
+
     def _build(
-        self, trace: Trace, watcher: Watcher, function: Any, args: Any, kwargs: Any
+        self, trace: Trace, watcher: Watcher, call: Call
     ) -> tuple[_CachedTrace, list[Mutation], str]:
         """Runs the function. Returns the trace, its mutations, and why it is uncacheable or "".
 
         None of these may hold a tensor that the function made, since it would count as escaped.
         """
+        function, args, kwargs = call.flat.roots[0], call.args, call.kwargs
         real = [*args, *kwargs.values()]
         traced = [trace.argument(value) for value in real]
         copies = [new for new, old in zip(traced, real, strict=True) if new is not old]
@@ -148,7 +203,7 @@ class TraceCache:
             uncacheable = "it changes an array or a set"
         rebound = [] if uncacheable else mutations
         outputs = (result, [mutation.new for mutation in rebound]) if rebound else result
-        compiled = CompiledCall(trace, outputs, fallback)
+        compiled = CompiledCall(trace, outputs, fallback, call.may_share)
         for owner, key, old, new in mutations:
             self._lifted.update(dict.fromkeys(_paths_to_tensors(new, owner.path / key)))
             for path in _paths_to_tensors(old, owner.path / key):

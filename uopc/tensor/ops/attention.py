@@ -14,6 +14,7 @@ from uopc.dtype import dtypes
 from uopc.errors import ArgumentError, ShapeError
 from uopc.ir import dag
 from uopc.ir.ops import Ops
+from uopc.ir.symbolic import typical
 from uopc.ir.uop import Dim, Shape, UOp, upper
 from uopc.settings import current
 from uopc.tensor.arguments import fixed, try_broadcast
@@ -21,7 +22,8 @@ from uopc.tensor.autograd.tape import mode
 from uopc.tensor.ops.base import T, TensorBase, require_tensors
 from uopc.tensor.ops.contraction import KEY, QUERY, Labels, batch_labels, causal_mask, contract
 from uopc.tensor.ops.promotion import accumulator, common_type, float_type
-from uopc.tensor.sizes import lower
+from uopc.tensor.size_proxy import unwrapped
+from uopc.tensor.sizes import lower, same_shape, same_size
 
 _OP = "scaled_dot_product_attention"
 _Q, _K, _V = (QUERY, "depth"), (KEY, "depth"), (KEY, "width")
@@ -88,7 +90,7 @@ class _AttentionCall(NamedTuple):
         return self.weighted_values(weights, row_sums, v)
 
     def backward(self, grad: T, out: T, q: T, k: T, v: T, mask: T | None = None) -> list[T | None]:
-        is_long = min(map(upper, self.scores_shape[-2:])) > _MAX_STORED_LENGTH
+        is_long = min(map(typical, self.scores_shape[-2:])) > _MAX_STORED_LENGTH
 
         def unshared(x: T, user: str) -> T:
             """A copy for one `user`, whose scores are then recomputed rather than shared."""
@@ -122,7 +124,7 @@ def _group_heads(x: T, groups: int) -> T:
     """Splits the heads into (groups, heads in a group), so that a key's head broadcasts."""
     if x.ndim < 3:
         return x
-    heads = upper(x.shape[-3])
+    (heads,) = fixed(_OP, x.shape[-3:-2])
     split = (1, 1) if heads == 1 else (groups, heads // groups)
     return x._reshape((*x.shape[:-3], *split, *x.shape[-2:]))
 
@@ -131,7 +133,7 @@ def _scores_shape(q: Shape, k: Shape, v: Shape, mask: Shape | None, grouped: boo
     shapes = f"{_OP}: query {q}, key {k}, value {v}"
     if min(map(len, (q, k, v))) < 2 + grouped:
         raise ShapeError(f"{shapes}: each needs at least {2 + grouped} axes")
-    if q[-1] != k[-1] or k[-2] != v[-2]:
+    if not (same_size(q[-1], k[-1]) and same_size(k[-2], v[-2])):
         raise ShapeError(f"{shapes}: expected (..., T, D), (..., S, D) and (..., S, E)")
     leads = [q[:-2], k[:-2], v[:-2]]
     if grouped:
@@ -143,7 +145,7 @@ def _scores_shape(q: Shape, k: Shape, v: Shape, mask: Shape | None, grouped: boo
     if (batch := try_broadcast(*leads)) is None:
         raise ShapeError(f"{shapes}: the leading axes do not broadcast")
     scores = (*batch, q[-2], k[-2])
-    if mask is not None and try_broadcast(scores, mask) != scores:
+    if mask is not None and not same_shape(try_broadcast(scores, mask) or (), scores):
         raise ShapeError(f"{shapes}: attn_mask {mask} does not broadcast to {scores}")
     return scores
 
@@ -182,7 +184,9 @@ class AttentionOps(TensorBase):
         inputs = [x.cast(work) for x in (self, key, value)]
         if attn_mask is not None:
             mask = attn_mask if attn_mask.dtype is dtypes.bool else attn_mask.cast(work)
-            inputs.append(mask._reshape((1,) * (2 - mask.ndim) + mask.shape))
+            mask = mask._reshape((1,) * (2 - mask.ndim) + mask.shape)
+            pairs = zip(mask.shape, scores[-mask.ndim :], strict=True)
+            inputs.append(mask._relabelled(tuple([n if n == 1 else size for n, size in pairs])))
         if enable_gqa and key.shape[-3] != self.shape[-3]:
             groups = upper(key.shape[-3])
             inputs = [_group_heads(x, groups) for x in inputs]
@@ -193,7 +197,7 @@ class AttentionOps(TensorBase):
         elif scale is None or isinstance(scale, TensorBase):  # Known only at run time.
             factor = q._count([-1]).maximum(1).rsqrt() if scale is None else scale
             q, scale = q * factor.cast(work), 1.0
-        call = _AttentionCall(scores, scale, is_causal, earlier)
+        call = _AttentionCall(scores, unwrapped(scale), is_causal, earlier)
         if dropout_p and current().training:
             weights, row_sums, _ = call.weights(q, k, *masks)
             result = call.weighted_values(weights.dropout(dropout_p), row_sums, v)

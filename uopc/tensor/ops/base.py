@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from uopc.dtype import INDEX, DType, DTypeLike, Number, dtypes
+from uopc.dtype import DType, DTypeLike, Number, dtypes
 from uopc.errors import AxisError, DTypeError
 from uopc.ir import dag, symbolic
 from uopc.ir.ops import COMPARISONS, Ops, Window
@@ -23,11 +23,18 @@ from uopc.tensor.autograd import rules
 from uopc.tensor.autograd.tape import GradientRule, recording, user_line
 from uopc.tensor.core import Core
 from uopc.tensor.interop.host import Array, upload
-from uopc.tensor.ops.promotion import common_type, float_type, number_as, number_type, working_type
+from uopc.tensor.ops.promotion import (
+    common_type,
+    float_type,
+    is_number,
+    number_as,
+    number_type,
+    working_type,
+)
+from uopc.tensor.size_proxy import unwrapped
 
 T = TypeVar("T", bound="TensorBase")
 TensorLike: TypeAlias = Core | Number | UOp | Array | np.generic | Sequence[Any]
-_SYMBOLIC_TYPES = (INDEX, dtypes.float64, dtypes.bool)  # What arithmetic on a Variable gives.
 
 
 def require_tensors(op: str, **arguments: object) -> None:
@@ -68,11 +75,11 @@ class TensorBase(Core):
 
     def _operand(self, op: str, value: Any) -> Self | Number | UOp:
         """A tensor, or a number whose dtype is not chosen yet. Arrays and lists are uploaded."""
-        if isinstance(value, np.generic):
+        if isinstance(value := unwrapped(value), np.generic):
             value = value.item()
         if isinstance(value, Core | float | int):
             return value  # type: ignore[return-value]
-        if isinstance(value, UOp) and value.dtype in _SYMBOLIC_TYPES and not value.shape:
+        if isinstance(value, UOp) and is_number(value):
             return value
         if isinstance(value, np.ndarray | list | tuple):
             return self._wrap(upload(value, self.device), owns_buffer=True)
@@ -232,7 +239,7 @@ class TensorBase(Core):
             lambda x: dag.slice_(x, starts, shape, steps), lambda grad, *_: [grad._flip(axes)]
         )
 
-    def _pad(self, before: Sequence[int], shape: Sequence[Dim], fill: Number | UOp = 0) -> Self:
+    def _pad(self, before: Sequence[Dim], shape: Sequence[Dim], fill: Number | UOp = 0) -> Self:
         """This tensor at the offsets `before` within `shape`, and `fill` around it."""
         return self._apply(
             lambda x: dag.pad(x, before, tuple(shape), x.const_like(fill)),
@@ -247,12 +254,14 @@ class TensorBase(Core):
         axis, stride, dilation = window
         last, shape = len(self.shape) - 1, replace_axis(self.shape[:-1], axis, size)
         count, taps = self.shape[axis], upper(self.shape[-1])
-        if dilation == 1 and taps <= stride and isinstance(count, int) and isinstance(size, int):
+        if dilation == 1 and taps <= stride:
             # The windows do not overlap, so they need only be laid end to end.
             tiles = self._permute([*range(axis + 1), last, *range(axis + 1, last)])
             tiles = tiles._pad([0] * (last + 1), replace_axis(shape, axis, count, stride))
-            line = tiles._reshape(replace_axis(shape, axis, count * stride))
-            return line._narrow(axis, 0, min(size, count * stride))._pad([0] * last, shape)
+            line = tiles._reshape(
+                replace_axis(shape, axis, length := symbolic.as_dim(count * stride))
+            )
+            return line._narrow(axis, 0, symbolic.minimum(size, length))._pad([0] * last, shape)
 
         def rule(grad: Self, _: Self, x: Self) -> list[Self]:
             index = positions(x.shape, axis) * stride + positions(x.shape, last) * dilation
@@ -276,7 +285,15 @@ class TensorBase(Core):
             return self
         padded = (1,) * (len(self.shape) - len(shape)) + shape
         axes = [axis for axis, size in enumerate(padded) if size == 1]
-        return self._reduce(Ops.ADD, axes)._reshape(shape)
+        return self._reduce(Ops.ADD, axes)._relabelled(padded)._reshape(shape)
+
+    def _relabelled(self, shape: Shape) -> Self:
+        """With other expressions for its sizes, as `same_shape` allows. It may return `self`."""
+        if shape == self.shape:
+            return self
+        return self._apply(
+            lambda x: dag.relabel(x, shape), lambda g, _, x: [g._relabelled(x.shape)]
+        )
 
     def _unview(self, view: UOp) -> Self:
         grad = self
@@ -296,8 +313,7 @@ class TensorBase(Core):
 
     def _unslice(self, move: UOp) -> Self:
         shape, starts = move.source.shape, move.src[1:]
-        is_fixed = all(isinstance(size, int) for size in shape + move.shape)
-        if is_fixed and set(move.arg.steps) == {1} and all(s.op is Ops.CONST for s in starts):
+        if set(move.arg.steps) == {1} and all(start.op is Ops.CONST for start in starts):
             return self._pad([start.arg for start in starts], shape)  # Unlike an update, it fuses.
         zeros = self._wrap(dag.expand(const(0, self.dtype), shape))
         return zeros._update(self, dag.move_like(move, dag.hole(shape, self.dtype)))

@@ -18,6 +18,7 @@ from uopc.tensor.core import Core
 from uopc.tensor.ops import formulas
 from uopc.tensor.ops.base import T, TensorBase, TensorLike, needs_grad
 from uopc.tensor.ops.promotion import common_type, float_type, working_type
+from uopc.tensor.sizes import same_shape
 
 _SMALL_EXPONENTS = (1, 2, 3, 4, -1, -2, 0.5, -0.5)  # These need no POW.
 _OPERAND_TYPES = (Core, float, int, UOp, np.ndarray, np.generic, list, tuple)
@@ -61,11 +62,11 @@ def _operators(method: _Method, symbol: str) -> tuple[Callable[[T, TensorLike], 
         if not isinstance(other, _OPERAND_TYPES):
             return NotImplemented
         result = method(self, other, False)
-        if result.shape != self.shape:
+        if not same_shape(result.shape, self.shape):
             raise ShapeError(f"{symbol}: the result {result.shape} does not fit in {self.shape}")
         if (result.dtype.is_float, result.dtype.is_int) != (self.dtype.is_float, self.dtype.is_int):
             raise DTypeError(f"{symbol}: cannot store a result of {result.dtype} in {self.dtype}")
-        self._write(result._cast(self.dtype))
+        self._write(result._cast(self.dtype)._relabelled(self.shape))
         return self
 
     return _operator(method), _operator(method, True), apply

@@ -50,7 +50,10 @@ def contraction(
     `left` and `right` label the axes of `a` and `b`. `visible` masks the terms, by `index_along`.
     """
     axes = zip(left + right, a.shape + b.shape, strict=True)
-    sizes = {label: size for label, size in axes if size != 1}
+    sizes: dict[Hashable, Dim] = {}
+    for label, size in axes:  # Of two equal sizes, a number is better than an expression.
+        if size != 1 and not isinstance(sizes.get(label), int):
+            sizes[label] = size
     kept = [label for label, size in zip(out, shape, strict=True) if size != 1 and label in sizes]
     order = kept + [label for label in sizes if label not in kept]
     whole = tuple([sizes[label] for label in order])

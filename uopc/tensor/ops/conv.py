@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 from uopc.dtype import DTypeLike, to_dtype
 from uopc.errors import ShapeError
 from uopc.ir import dag, symbolic
-from uopc.ir.uop import Shape, UOp, upper
+from uopc.ir.uop import Shape, UOp
 from uopc.tensor.arguments import fixed
 from uopc.tensor.ops.base import T, TensorBase, needs_grad, require_tensors
 from uopc.tensor.ops.contraction import Labels, contraction, index_along
@@ -43,11 +43,11 @@ class ConvGeometry(NamedTuple):
         return tuple([(kind, axis) for axis in range(len(self.axes))])
 
     def grouped(self, x: UOp, axis: int) -> UOp:
-        channels = upper(x.shape[axis]) // self.groups
+        channels = symbolic.as_dim(x.shape[axis] // self.groups)
         return dag.reshape(x, (*x.shape[:axis], self.groups, channels, *x.shape[axis + 1 :]))
 
     def ungrouped(self, x: UOp, axis: int) -> UOp:
-        channels = self.groups * upper(x.shape[axis + 1])
+        channels = symbolic.as_dim(self.groups * x.shape[axis + 1])
         return dag.reshape(x, (*x.shape[:axis], channels, *x.shape[axis + 2 :]))
 
 
@@ -105,14 +105,14 @@ def _padding_mask(
 
     A register tile cannot run along a masked axis, so one is masked only if another can hold it.
     """
-    batch, _, channels = map(upper, out[:3])
+    batch, _, channels = map(symbolic.typical, out[:3])
     conditions = []
     for axis, (forward, window) in enumerate(zip(axes, backwards, strict=True)):
         if window.taps == 1:
             continue
         kinds = ("spatial", "tap", "phase")
         index, tap, phase = (index_along((kind, axis), labels, shape) for kind in kinds)
-        is_mostly_padding = upper(window.windows) > 1.1 * upper(window.size)
+        is_mostly_padding = symbolic.typical(window.windows) > 1.1 * symbolic.typical(window.size)
         if is_mostly_padding and (batch >= _TILE or axis < len(backwards) - 1):
             read = index + tap * window.dilation - window.before
             conditions += [read >= 0, read < window.size]

@@ -22,7 +22,6 @@ from uopc.tensor.arguments import (
     dim_of,
     either_spelling,
     fixed,
-    integer,
     is_one_pair_per_axis,
     one_of,
     replace_axis,
@@ -31,7 +30,7 @@ from uopc.tensor.arguments import (
 )
 from uopc.tensor.ops.base import TensorBase, needs_grad
 from uopc.tensor.ops.promotion import common_type
-from uopc.tensor.sizes import at_most, with_value
+from uopc.tensor.sizes import at_most, same_shape, with_value
 
 PadAmounts = Sequence[Dim] | Sequence[tuple[Dim, Dim] | None]
 
@@ -114,10 +113,7 @@ class CopyOps(TensorBase):
         is_exact = x.dtype.is_float or (abs(number) < 2**64 and convert(number, x.dtype) == number)
         x = x if is_exact else x._cast(common_type([x, number]))
         fill = dag.scalar(number, x.dtype)
-        if UOp not in map(type, before):
-            return x._pad(fixed("pad", before), shape, fill)
-        inside = dag.slice_(dag.hole(shape, x.dtype), before, x.shape)
-        return x._wrap(dag.expand(fill, shape))._update(x, inside)
+        return x._pad(before, shape, fill)
 
     def _pad_with_copies(self, axis: int, before: Dim, after: Dim, mode: str) -> Self:
         size, longer = self.shape[axis], symbolic.maximum(before, after)
@@ -128,7 +124,7 @@ class CopyOps(TensorBase):
                 f"{self.shape}, got {with_value(before)} and {with_value(after)}"
             )
         count = symbolic.maximum(size + before + after, 0)
-        dtype = position_type(2 * max(upper(size), upper(count)))
+        dtype = position_type(symbolic.as_dim(2 * symbolic.maximum(size, count)))
         index = dag.iota(count).cast(dtype) - size_as(before, dtype)
         return self._take(self._wrap(_source_index(index, size_as(size, dtype), mode)), axis)
 
@@ -192,11 +188,13 @@ class CopyOps(TensorBase):
                 raise ShapeError(f"repeat_interleave: expected 1 or {size} counts, none negative")
             indices = np.arange(fixed("repeat_interleave", [size])[0]).repeat(counts.astype(int))
             return x._take(x._as_tensor("repeat_interleave", indices), axis)
-        if (count := integer("repeat_interleave", "repeats", repeats)) < 0:
+        if not at_most(0, count := dim_of("repeat_interleave", repeats)):
             raise ArgumentError(f"repeat_interleave: repeats cannot be negative, got {count}")
         copies = shape_of("repeat_interleave", replace_axis(x.shape, axis, size, count))
         spread = x._reshape(replace_axis(x.shape, axis, size, 1))._expand(copies)
-        return spread._reshape(replace_axis(x.shape, axis, symbolic.product([size, count])))
+        return spread._reshape(
+            replace_axis(x.shape, axis, symbolic.product(copies[axis : axis + 2]))
+        )
 
     @either_spelling
     def cat(self, *args: Self, dim: int = 0) -> Self:
@@ -205,9 +203,11 @@ class CopyOps(TensorBase):
         if not parts[0].shape:
             raise ShapeError("cat: 0-d tensors have no axis to join along: use stack")
         axis, shapes = parts[0]._axis("cat", dim), [part.shape for part in parts]
-        if len({(len(shape), replace_axis(shape, axis)) for shape in shapes}) > 1:
+        sizes = [shape[axis] if axis < len(shape) else 0 for shape in shapes]
+        wanted = [replace_axis(shapes[0], axis, size) for size in sizes]
+        if not all(map(same_shape, shapes, wanted)):
             raise ShapeError(f"cat: the shapes {shapes} may differ only on axis {dim}")
-        sizes = [shape[axis] for shape in shapes]
+        parts = [part._relabelled(shape) for part, shape in zip(parts, wanted, strict=True)]
         *offsets, whole = map(symbolic.as_dim, itertools.accumulate(sizes, initial=0))
         starts = [runtime_start(at, size, whole) for at, size in zip(offsets, sizes, strict=True)]
 
@@ -232,10 +232,12 @@ class CopyOps(TensorBase):
         """These tensors, of one shape, along a new axis `dim`. `Tensor.stack([a, b])` works too."""
         parts: list[Self] = _promoted_tensors("stack", (self, *args))
         shape = parts[0].shape
-        if any(part.shape != shape for part in parts):
+        if not all(same_shape(part.shape, shape) for part in parts):
             raise ShapeError(f"stack: expected equal shapes, got {[part.shape for part in parts]}")
         axis = axis_of("stack", dim, shape, extra=1)
-        first, *rest = (part._reshape((*shape[:axis], 1, *shape[axis:])) for part in parts)
+        first, *rest = (
+            x._relabelled(shape)._reshape((*shape[:axis], 1, *shape[axis:])) for x in parts
+        )
         return first.cat(*rest, dim=axis)
 
     def diag(self) -> Self:
@@ -252,7 +254,7 @@ class CopyOps(TensorBase):
             raise ShapeError(f"{op}: expected at least 2 axes, got the shape {self.shape}")
         matrix, edge = self.shape[-2:], dim_of(op, diagonal)
         if isinstance(edge, int) and abs(edge) > 1:
-            rows, columns = map(upper, matrix)
+            rows, columns = (min(upper(size), 1 << 60) for size in matrix)
             edge = dag.offset(min(max(edge, -rows), columns) + rows, rows + columns) - rows
         above = positions(matrix, 1) - positions(matrix, 0)
         return self._wrap(above >= edge if is_upper else above <= edge).where(self, self._const(0))

@@ -12,18 +12,19 @@ from uopc.dtype import DTypeLike, Number, default_float, dtypes, to_dtype
 from uopc.engine.storage import allocate, buffer
 from uopc.errors import ArgumentError, DTypeError
 from uopc.ir import dag, symbolic
-from uopc.ir.uop import Dim, UOp, upper
-from uopc.tensor.along_axis import positions
-from uopc.tensor.arguments import device_of, fixed, shape_of, warn_if_trained
+from uopc.ir.uop import Dim, UOp, is_fixed, upper
+from uopc.tensor.along_axis import positions, size_as
+from uopc.tensor.arguments import device_of, shape_of, warn_if_trained
+from uopc.tensor.autograd.tape import mode
 from uopc.tensor.ops.base import TensorBase
-from uopc.tensor.ops.promotion import number_as, number_type
-from uopc.tensor.sizes import lower
+from uopc.tensor.ops.promotion import fits_in, number_as, number_type
+from uopc.tensor.size_proxy import unwrapped
 
 
 def _number(op: str, value: Any) -> Any:
     """A Python number or a symbolic one."""
     warn_if_trained(op, value=value)
-    if isinstance(value, np.generic | TensorBase):
+    if isinstance(value := unwrapped(value), np.generic | TensorBase):
         value = value.item()
     if not isinstance(value, int | float | UOp):
         raise DTypeError(f"{op}: expected a number, got {type(value).__name__}")
@@ -41,9 +42,7 @@ def _arange_length(start: Any, stop: Any, step: Any) -> Dim:
         return max(count, 0)
     span = stop - start if step > 0 else start - stop
     steps = symbolic.as_dim((span + abs(step) - 1) // abs(step))
-    if isinstance(steps, int):
-        return max(steps, 0)
-    return symbolic.as_dim(symbolic.clamp(steps, 0, max(steps.high, 0)))
+    return symbolic.maximum(steps, 0)
 
 
 class CreationOps(TensorBase):
@@ -57,8 +56,9 @@ class CreationOps(TensorBase):
     ) -> Self:
         """A tensor whose elements are whatever its memory holds."""
         like = dag.empty(shape_of("empty", shape), to_dtype(dtype or default_float()))
-        if like.dtype is dtypes.bool:  # Not every byte is a bool.
-            return cls.full(like.shape, False, device=device, requires_grad=requires_grad)
+        # Not every byte is a bool, and a trace's variables have no values to allocate by.
+        if like.dtype is dtypes.bool or (mode.trace is not None and not is_fixed(like.shape)):
+            return cls.full(like.shape, 0, like.dtype, device, requires_grad=requires_grad)
         value = buffer(allocate(like, device_of(device)), like.shape, like.dtype)
         tensor = cls._leaf_on(device_of(device), value, owns_buffer=True)
         if requires_grad is not None:
@@ -137,10 +137,9 @@ class CreationOps(TensorBase):
             target, working = to_dtype(dtype or default_float()), dtypes.float64
         else:
             last = symbolic.as_dim(first + (count - 1) * stride) if upper(count) else first
-            extremes = [bound(number) for number in (first, last) for bound in (lower, upper)]
-            working = dtypes.from_py(extremes)
+            working = max(map(number_type, (first, last)), key=lambda own: own.max)
             target = to_dtype(dtype or working)
-            if target.is_int and not target.min <= min(extremes) <= max(extremes) <= target.max:
+            if target.is_int and not (fits_in(first, target) and fits_in(last, target)):
                 raise OverflowError(f"arange: {first} to {last} does not fit in {target}")
         value = dag.iota(count).cast(working)
         if stride != 1:
@@ -160,15 +159,16 @@ class CreationOps(TensorBase):
         requires_grad: bool | None = None,
     ) -> Self:
         """`steps` evenly spaced numbers from `start` to `stop`, both included."""
-        (count,) = fixed("linspace", shape_of("linspace", [steps]))
+        (count,) = shape_of("linspace", [steps])
         if (target := to_dtype(dtype or default_float())) is dtypes.bool:
             raise ArgumentError("linspace: bools cannot be evenly spaced")
         start, stop = _number("linspace", start), _number("linspace", stop)
-        gap = (stop - start) / max(count - 1, 1)
-        first, last, step = (dag.scalar(number, dtypes.float64) for number in (start, stop, gap))
+        gap = (stop - start) / symbolic.maximum(count - 1, 1)
+        first, last, step = (number_as(number, dtypes.float64) for number in (start, stop, gap))
         index = dag.iota(count).cast(dtypes.float64)
         # Each half is measured from its own end, so that both ends are exact.
-        value = (index < count / 2).where(first + index * step, last - (count - 1 - index) * step)
+        total = size_as(count, dtypes.float64)
+        value = (index < total / 2).where(first + index * step, last - (total - 1 - index) * step)
         return cls._created(value.cast(target), device, requires_grad)
 
     @classmethod

@@ -7,6 +7,7 @@ from uopc.errors import ArgumentError, ShapeError
 from uopc.ir.symbolic import as_dim, floordiv, product
 from uopc.ir.uop import Dim, upper
 from uopc.tensor.ops.base import T
+from uopc.tensor.size_proxy import unwrapped
 from uopc.tensor.sizes import value_now
 
 _GROUP = re.compile(r"\(([^()]*)\)|([^\s()]+)")
@@ -43,7 +44,7 @@ def rearranged(x: T, formula: str, given: Mapping[str, Dim]) -> T:
         raise ArgumentError(f"rearrange: {formula!r} has no axis named {min(unused)}")
     if len(before) != len(shape):
         raise ShapeError(f"rearrange: {formula!r} takes {len(before)} axes, got the shape {shape}")
-    sizes = dict(given)
+    sizes = {name: unwrapped(size) for name, size in given.items()}
     for group, size in zip(before, shape, strict=True):
         unknown = [name for name in group if name not in sizes]
         if len(unknown) > 1:

@@ -1,5 +1,6 @@
 """Reading a tensor's values: into Python and NumPy, as text, and by other libraries."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from uopc.engine.realize import fetch
 from uopc.engine.storage import LOCK
 from uopc.errors import DTypeError, ShapeError
 from uopc.ir import dag, symbolic
-from uopc.ir.uop import capacity, upper
+from uopc.ir.uop import upper
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.interop import cuda_array
 from uopc.tensor.interop.host import Array, to_dlpack
@@ -20,12 +21,10 @@ from uopc.tensor.ops.base import TensorBase
 class ExportOps(TensorBase):
     def _bits(self) -> Array:
         """A copy of the elements, in their storage type."""
-        shape = self.shape
-        used: Any = (*[slice(symbolic.evaluate(size)) for size in shape], ...)
+        shape = [symbolic.evaluate(size) for size in self.shape]
         with LOCK:
             memory = fetch(self._realized_value(), self.device)
-            flat = memory.array(storage_type(self.dtype), capacity(shape))
-            return np.array(flat.reshape([*map(upper, shape)])[used], order="C")
+            return memory.array(storage_type(self.dtype), math.prod(shape)).reshape(shape).copy()
 
     def numpy(self) -> Array:
         """A copy of the elements as a NumPy array. bfloat16 becomes float32."""
@@ -75,7 +74,7 @@ class ExportOps(TensorBase):
             notes += f", device={self.device!r}"
         if mode.trace is not None or not all(isinstance(size, int) for size in self.shape):
             return f"Tensor(shape={self.shape}, {notes})"
-        shown, count = self._for_printing(), capacity(self.shape)
+        shown, count = self._for_printing(), symbolic.elements(self.shape)
         is_summary = count > np.get_printoptions()["threshold"]
         if is_summary or not count:
             notes = f"shape={self.shape}, {notes}"

@@ -21,7 +21,9 @@ from uopc.tensor.arguments import broadcast, dim_of, fixed, replace_axis
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.interop.host import upload
 from uopc.tensor.ops.base import T, TensorBase, TensorLike
-from uopc.tensor.sizes import at_most, with_value
+from uopc.tensor.ops.data_dependent import true_coordinates
+from uopc.tensor.size_proxy import unwrapped
+from uopc.tensor.sizes import at_most, is_automatic, larger, same_shape, smaller, with_value
 
 
 class _ArrayIndex(NamedTuple):
@@ -40,7 +42,7 @@ def _is_mask(item: Any) -> bool:
 def _normalised(item: Any) -> Any:
     if item is None or item is ... or type(item) is int or isinstance(item, slice):
         return item
-    if isinstance(item, UOp):
+    if isinstance(item := unwrapped(item), UOp):
         return dim_of("index", item)
     if isinstance(item, TensorBase):
         if not item.dtype.is_float:
@@ -69,7 +71,11 @@ def _integer_index(index: Dim, size: Dim, axis: int, shape: Shape) -> Dim:
         raise IndexError(
             f"index: {with_value(index)} is out of range for axis {axis} of {with_value(shape)}"
         )
-    return dag.offset(position, upper(size) - 1) if isinstance(position, int) else position
+    return (
+        dag.offset(position, symbolic.most(symbolic.as_uop(size)) - 1)
+        if isinstance(position, int)
+        else position
+    )
 
 
 def _slice_range(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
@@ -78,7 +84,7 @@ def _slice_range(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
         return 0, size, 1
     if item.step is not None and operator.index(item.step) == 0:
         raise ArgumentError("index: the step of a slice cannot be 0")
-    if not isinstance(size, int) or any(isinstance(end, UOp) for end in (item.start, item.stop)):
+    if not isinstance(size, int) or any(type(unwrapped(n)) is UOp for n in (item.start, item.stop)):
         return _symbolic_slice_range(item, size)
     if not (indices := range(size)[item]):
         return 0, 0, 1
@@ -97,7 +103,7 @@ def _symbolic_slice_range(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
             return symbolic.as_dim(default)
         position = dim_of("index", end)
         position = position if at_most(0, position) else position + size
-        return symbolic.maximum(symbolic.minimum(position, last), first)
+        return larger(smaller(position, last), first)
 
     if step > 0:
         start, stop = bound(item.start, first), bound(item.stop, last)
@@ -105,7 +111,8 @@ def _symbolic_slice_range(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
         start, stop = bound(item.start, last), bound(item.stop, first)
     span = stop - start if step > 0 else start - stop
     count = symbolic.as_uop(symbolic.as_dim((span + abs(step) - 1) // abs(step)))
-    return start, symbolic.as_dim(symbolic.clamp(count, 0, upper(size))), step
+    most = upper(size) if count.high > upper(size) and not is_automatic(count) else count
+    return start, symbolic.maximum(symbolic.minimum(count, most), 0), step
 
 
 def _parse_key(key: Any, shape: Shape) -> tuple[Callable[[UOp], UOp], list[_ArrayIndex]]:
@@ -133,7 +140,7 @@ def _parse_key(key: Any, shape: Shape) -> tuple[Callable[[UOp], UOp], list[_Arra
             slices.append((_integer_index(item, shape[axis], axis, shape), 1, 1))
         else:
             sizes = shape[axis : axis + _axes_taken(item)]
-            if _is_mask(item) and item.shape != sizes:
+            if _is_mask(item) and not same_shape(item.shape, sizes):
                 raise IndexError(
                     f"index: a mask of shape {item.shape} does not match {shape} from axis {axis}"
                 )
@@ -200,7 +207,9 @@ class IndexingOps(TensorBase):
     def _as_gather(self, arrays: list[_ArrayIndex]) -> _Gather[Self]:
         by_axis: dict[int, Any] = {}
         for axis, array in arrays:
-            if _is_mask(array):
+            if _is_mask(array) and isinstance(array, TensorBase) and mode.trace is not None:
+                by_axis.update(enumerate(true_coordinates(array), axis))
+            elif _is_mask(array):
                 by_axis.update(enumerate(np.atleast_1d(np.asarray(array)).nonzero(), axis))
             else:
                 by_axis[axis] = array

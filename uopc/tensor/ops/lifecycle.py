@@ -5,7 +5,7 @@ from io import BufferedReader
 from typing import Any, Self
 
 from uopc.dtype import DType, dtypes, from_bfloat16_bits
-from uopc.engine.storage import LOCK, all_or_nothing
+from uopc.engine.storage import LOCK, all_or_nothing, buffer
 from uopc.engine.transfer import buffer_from_file, move
 from uopc.errors import DTypeError, JitError, ShapeError
 from uopc.ir import dag
@@ -31,6 +31,12 @@ class LifecycleOps(TensorBase):
         tensor = cls._on(device, value, None, owns_buffer=True)
         tensor._set_grad_node(GradNode())
         return tensor
+
+    @classmethod
+    def _from_array(cls, array: Array, shape: Shape) -> Self:
+        """On the default device. `shape` may have bound Variables whose values are the array's."""
+        uploaded = upload(array, device := device_of(None))
+        return cls._leaf_on(device, buffer(uploaded.arg.memory, shape, uploaded.dtype), True)
 
     @property
     def is_param(self) -> bool:

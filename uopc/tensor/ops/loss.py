@@ -10,6 +10,7 @@ from uopc.ir import dag
 from uopc.tensor.arguments import one_of, try_broadcast
 from uopc.tensor.ops.base import T, TensorBase, require_tensors
 from uopc.tensor.ops.promotion import float_type
+from uopc.tensor.sizes import same_shape
 
 _LOWEST_LOG = -100.0  # As in PyTorch, so that a certain and wrong answer has a finite loss.
 
@@ -40,11 +41,11 @@ def _checked_labels(op: str, x: T, given: T, axis: int, ignored: int | None) -> 
     if given.dtype.is_float:
         raise DTypeError(f"{op}: class labels must be integers, got {given.dtype}")
     before, after = x.shape[:axis], x.shape[axis + 1 :]
-    if given.shape != before + after:
+    if not same_shape(given.shape, before + after):
         needed = f"scores of shape {x.shape} need labels of shape {before + after}"
         raise ShapeError(f"{op}: {needed}, got {given.shape}")
     wide = dtypes.int32 if given.dtype.max <= dtypes.int32.max else dtypes.int64
-    labels = given.cast(wide)._reshape((*before, 1, *after))
+    labels = given.cast(wide)._relabelled(before + after)._reshape((*before, 1, *after))
     counted = labels._cast(dtypes.bool)._filled(1) if ignored is None else labels.ne(ignored)
     labels = counted.where(labels, 0)
     failed = (labels < 0) | (labels >= x.shape[axis])
@@ -142,7 +143,7 @@ class LossOps(TensorBase):
         op = "cross_entropy"
         require_tensors(op, Y=Y)
         axis = _class_axis(op, self)
-        if Y.shape != self.shape:
+        if not same_shape(Y.shape, self.shape):
             return _label_loss(op, self, Y, axis, ignore_index, reduction, weight, label_smoothing)
         _check_smoothing(op, label_smoothing)
         x = self._to_float()

@@ -7,12 +7,13 @@ from typing import Any, Self, cast
 
 from uopc.dtype import DTypeLike, to_dtype
 from uopc.errors import ShapeError
-from uopc.ir.symbolic import product
-from uopc.ir.uop import Dim, capacity
+from uopc.ir.symbolic import elements, product
+from uopc.ir.uop import Dim
 from uopc.tensor.arguments import try_broadcast
 from uopc.tensor.ops.base import T, TensorBase, require_tensors
 from uopc.tensor.ops.contraction import Labels, batch_labels, contract
 from uopc.tensor.ops.promotion import accumulator, common_type, sum_type
+from uopc.tensor.sizes import same_size
 
 
 class MatmulOps(TensorBase):
@@ -22,7 +23,7 @@ class MatmulOps(TensorBase):
         problem = ""
         if not (self.shape and w.shape):
             problem = "each needs at least one axis"
-        elif (inner := self.shape[-1]) != (other := w.shape[-min(w.ndim, 2)]):
+        elif not same_size(inner := self.shape[-1], other := w.shape[-min(w.ndim, 2)]):
             problem = f"the inner sizes {inner} and {other} differ"
         elif (batch := try_broadcast(self.shape[:-2], w.shape[:-2])) is None:
             problem = "the leading axes do not broadcast"
@@ -150,7 +151,7 @@ def _contract_cheapest_pair(
         return tuple([sizes[label] for label in labels])
 
     pairs = [(i, j) for j in range(len(terms)) for i in range(j)]
-    pair = min(pairs, key=lambda pair: capacity(shape_of(labels_left(pair))))
+    pair = min(pairs, key=lambda pair: elements(shape_of(labels_left(pair))))
     (first, second), labels = pair, labels_left(pair)
     joined = contract(*terms[first], *terms[second], labels, shape_of(labels))
     return [(joined, labels), *[term for i, term in enumerate(terms) if i not in pair]]

@@ -1,18 +1,32 @@
 """Type promotion: the dtype of an operation's result, and the dtype that it is computed in."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from uopc.dtype import INDEX, DType, Number, default_float, dtypes, integer_type, promote
 from uopc.ir import dag
 from uopc.ir.symbolic import as_dim, as_uop
-from uopc.ir.uop import Dim, UOp, upper
+from uopc.ir.uop import Dim, UOp
 from uopc.tensor.core import Core
+from uopc.tensor.sizes import is_within_limit
+
+
+def is_number(value: UOp) -> bool:
+    """Whether it is what arithmetic on a Variable gives."""
+    return value.dtype in (INDEX, dtypes.float64, dtypes.bool) and not value.shape
+
+
+def fits_in(number: Any, dtype: DType) -> bool:
+    """Whether an integer type holds a whole number, which may be symbolic."""
+    return is_within_limit(number, int(dtype.max)) and is_within_limit(-number, -int(dtype.min))
 
 
 def number_type(number: Number | UOp) -> DType:
     if isinstance(number, UOp) and number.dtype is not INDEX:
         return default_float() if number.dtype.is_float else dtypes.bool
-    return dtypes.from_py([number.low, number.high] if isinstance(number, UOp) else number)
+    if isinstance(number, UOp):
+        return default if fits_in(number, default := dtypes.from_py(0)) else dtypes.int64
+    return dtypes.from_py(number)
 
 
 def number_as(number: Number | UOp, dtype: DType) -> UOp:
@@ -36,9 +50,8 @@ def common_type(operands: Sequence[Core | Number | UOp], wraps: bool = False) ->
             continue
         own = number_type(operand)
         if own.is_int and dtype.is_int:
-            low, high = (operand.low, operand.high) if isinstance(operand, UOp) else (operand,) * 2
-            limits = [dtype, dtypes.int32] if wraps else [dtype]
-            if any(limit.min <= low and high <= limit.max for limit in limits):
+            limits = [dtypes.int32, dtype] if wraps else [dtype]
+            if any(fits_in(operand, limit) for limit in limits):
                 continue
         dtype = promote(dtype, own)
     return dtype
@@ -61,7 +74,8 @@ def sum_type(dtype: DType, terms: Dim = 1, factors: int = 1) -> DType:
     if dtype.is_float or dtype.itemsize >= 4:
         return dtype
     narrow, wide = (integer_type(size, signed=dtype.kind != "unsigned") for size in (4, 8))
-    return narrow if upper(terms) * max(dtype.max, -dtype.min) ** factors <= narrow.max else wide
+    largest_term = int(max(dtype.max, -dtype.min)) ** factors
+    return narrow if is_within_limit(terms, int(narrow.max) // largest_term) else wide
 
 
 def accumulator(dtype: DType) -> DType:

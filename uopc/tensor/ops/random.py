@@ -17,10 +17,11 @@ from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.ir import dag
 from uopc.ir.ops import Ops
 from uopc.ir.symbolic import as_dim, product
-from uopc.ir.uop import Dim, Shape, UOp, upper
+from uopc.ir.uop import Dim, Shape, UOp
 from uopc.settings import current
 from uopc.tensor.arguments import device_of, shape_of, warn_if_trained
 from uopc.tensor.ops.base import TensorBase
+from uopc.tensor.sizes import at_most, bits_to_count
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = 0x1BD11BDA
@@ -58,7 +59,7 @@ def _join_words(low: UOp, high: UOp) -> UOp:
 
 def _advanced(counter: UOp, count: Dim) -> UOp:
     if isinstance(count, UOp):
-        return counter + count.cast(dtypes.uint64)
+        return counter + count.alu(Ops.MAX, 2).cast(dtypes.uint64)
     if counter.op is Ops.ADD and (earlier := counter.rhs).op is Ops.VAR:
         # One sum, not a chain: building a model makes hundreds of draws before any is computed.
         counter, count = counter.lhs, count + earlier.arg.bits
@@ -252,8 +253,10 @@ class RandomOps(TensorBase):
         """Indices into the last axis, drawn in proportion to the weights in each row."""
         if self.ndim not in (1, 2) or self.shape[-1] == 0:
             raise ShapeError(f"multinomial: expected 1 or 2 axes of weights, got {self.shape}")
-        choices = upper(self.shape[-1])
-        if num_samples < 1 or (num_samples > choices and not replacement):
+        choices = self.shape[-1]
+        if num_samples < 1 or not (
+            replacement or num_samples == 1 or at_most(num_samples, choices)
+        ):
             raise ShapeError(
                 f"multinomial: cannot draw {num_samples} of {choices} choices "
                 f"{'with' if replacement else 'without'} replacement"
@@ -279,7 +282,7 @@ class RandomOps(TensorBase):
         draws = self.rand(*self.shape[:-1], count, dtype=dtypes.float64, device=self.device)
         draws = draws * cumulative.max(-1, keepdim=True)
         found = self.full(draws.shape, 0, dtypes.int32, self.device)
-        for bit in reversed(range(upper(choices).bit_length())):
+        for bit in reversed(range(bits_to_count(choices))):
             further = (found + (1 << bit)).minimum(choices - 1)
             passed = cumulative.gather(-1, (further - 1).maximum(0)) <= draws
             found = passed.where(further, found).contiguous()

@@ -16,7 +16,7 @@ from uopc.tensor.autograd.tape import mode
 from uopc.tensor.ops import formulas
 from uopc.tensor.ops.base import TensorBase
 from uopc.tensor.ops.promotion import float_type, sum_type
-from uopc.tensor.sizes import is_zero_now
+from uopc.tensor.sizes import is_automatic, is_zero_now
 
 
 class ReduceOps(TensorBase):
@@ -36,7 +36,7 @@ class ReduceOps(TensorBase):
         message = f"{op}: cannot reduce an axis of size 0, in the shape {self.shape}"
         if is_zero_now(count):
             raise ShapeError(message)
-        if isinstance(count, int) or count.low > 0 or mode.trace is None:
+        if isinstance(count, int) or count.low > 0 or mode.trace is None or is_automatic(count):
             return self
         return self._check(self._wrap(count < 1), message)
 

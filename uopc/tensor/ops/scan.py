@@ -8,48 +8,45 @@ from typing import Self
 import numpy as np
 
 from uopc.dtype import Number
-from uopc.ir import dag
+from uopc.ir import dag, symbolic
 from uopc.ir.ops import Ops
-from uopc.ir.uop import UOp, upper
+from uopc.ir.uop import UOp
 from uopc.tensor.along_axis import narrow, positions
 from uopc.tensor.arguments import axis_of, either_spelling, replace_axis
 from uopc.tensor.ops.base import TensorBase
 from uopc.tensor.ops.promotion import float_type, sum_type
+from uopc.tensor.sizes import bits_to_count
 
 _CHUNK = 8  # Iterations of a recurrence to unroll. Each level of chunks costs a kernel or two.
 
 
-def _linear_recurrence(terms: UOp, factors: UOp, axis: int) -> UOp:
+def _linear_recurrence(terms: UOp, factors: UOp, axis: int, most: int = 0) -> UOp:
     """`y[i] = terms[i] + factors[i] * y[i - 1]`, from `y[0] = terms[0]`, in linear work.
 
     The iterations of a chunk compose into a single one of the same form. So the values at the ends
     of the chunks are a shorter recurrence, and each chunk starts from the end of the one before.
+    `most` is a bound on the length, which decides the depth of that recursion.
     """
-    shape, size = terms.shape, upper(terms.shape[axis])
-    if not isinstance(shape[axis], int):  # Pad to the bound: that changes no earlier element.
-        longest = dag.expand(terms.const_like(0), replace_axis(shape, axis, size))
-        used = dag.slice_(dag.hole(longest.shape, terms.dtype), [0] * len(shape), shape)
-        terms, factors = (dag.update(longest, x, used) for x in (terms, factors))
-        return dag.apply_view(used, _linear_recurrence(terms, factors, axis))
-    if size <= 1:
+    shape, size = terms.shape, terms.shape[axis]
+    if (most := most or (size if isinstance(size, int) else 1 << bits_to_count(size))) <= 1:
         return terms
-    width = min(size, _CHUNK)
-    count = -(-size // width)
-    padded = replace_axis(shape, axis, count * width)
+    width = min(most, _CHUNK)
+    count, most = symbolic.ceildiv(size, width), -(-most // width)
+    padded = replace_axis(shape, axis, symbolic.as_dim(count * width))
     chunks = replace_axis(shape, axis, count, width)
     origin = [0] * len(shape)
     # An infinity in the first factor, which nothing precedes, must not spread as NaN.
-    factors = _prepend_zero(narrow(factors, axis, 1, size - 1), axis)
+    factors = (positions(shape, axis) < 1).where(0, factors)
     terms, factors = (dag.pad(dag.contiguous(x), origin, padded) for x in (terms, factors))
     terms, factors = dag.reshape(terms, chunks), dag.reshape(factors, chunks)
     unrolled = [[narrow(x, axis + 1, i, 1) for x in (terms, factors)] for i in range(width)]
     carried = terms.const_like(0)
-    if count > 1:
+    if most > 1:
         end, gain = unrolled[0]
         for term, factor in unrolled[1:]:
             end, gain = term + factor * end, factor * gain
-        ends = dag.contiguous(_linear_recurrence(end, gain, axis))
-        carried = dag.expand(_prepend_zero(narrow(ends, axis, 0, count - 1), axis), chunks)
+        ends = dag.contiguous(_linear_recurrence(end, gain, axis, most))
+        carried = dag.expand(dag.pad(ends, _one_step(ends, axis), ends.shape), chunks)
     index = positions(chunks, axis + 1)
     for i, (term, factor) in enumerate(unrolled):
         advanced = dag.expand(term, chunks) + dag.expand(factor, chunks) * carried
@@ -57,9 +54,9 @@ def _linear_recurrence(terms: UOp, factors: UOp, axis: int) -> UOp:
     return narrow(dag.reshape(dag.contiguous(carried), padded), axis, 0, size)
 
 
-def _prepend_zero(x: UOp, axis: int) -> UOp:
-    before = [int(other == axis) for other in range(len(x.shape))]
-    return dag.pad(x, before, replace_axis(x.shape, axis, upper(x.shape[axis]) + 1))
+def _one_step(x: UOp | TensorBase, axis: int) -> list[int]:
+    """The offsets of a pad that shifts `x` along `axis`."""
+    return [int(other == axis) for other in range(len(x.shape))]
 
 
 class ScanOps(TensorBase):
@@ -105,16 +102,8 @@ class ScanOps(TensorBase):
 
     def _shifted(self, axis: int, fill: Number) -> Self:
         """Each element moved one index up along `axis`, with `fill` at index 0."""
-        shape = self.shape
-        if not isinstance(size := shape[axis], int):  # A pad needs a fixed size.
-            earlier = self._positions(axis)._alu(Ops.SUB, 1)
-            is_first = earlier._alu(Ops.CMPLT, 0)
-            moved = self._gather(earlier._alu(Ops.MAX, 0), axis)
-            return is_first._alu(Ops.WHERE, self._const(fill), moved)
-        if size <= 1:
-            return self._filled(fill)
-        before = [int(other == axis) for other in range(len(shape))]
-        return self._narrow(axis, 0, size - 1)._pad(before, shape, fill)
+        earlier = self._narrow(axis, 0, symbolic.maximum(self.shape[axis] - 1, 0))
+        return earlier._pad(_one_step(self, axis), self.shape, fill)
 
     def _latest_match(self, running: Self, axis: int) -> Self:
         """The index that each element of a `running` maximum or minimum came from."""

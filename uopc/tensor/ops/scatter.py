@@ -10,21 +10,25 @@ from uopc.dtype import Number, dtypes
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.ir import dag
 from uopc.ir.ops import Ops
-from uopc.ir.uop import Shape
+from uopc.ir.symbolic import as_dim
+from uopc.ir.uop import Dim, Shape
 from uopc.tensor.along_axis import position_type
 from uopc.tensor.arguments import (
     axis_of,
     broadcast,
+    dim_of,
     either_spelling,
-    fixed,
     one_of,
     replace_axis,
     shape_of,
 )
+from uopc.tensor.autograd.tape import mode
 from uopc.tensor.ops.base import TensorBase, TensorLike
+from uopc.tensor.ops.data_dependent import size_from, true_coordinates
 from uopc.tensor.ops.promotion import float_type
 from uopc.tensor.sizes import at_most
 
+_TYPICAL_CLASSES = 32
 _COMBINES = {"sum": Ops.ADD, "mean": Ops.ADD, "prod": Ops.MUL, "amax": Ops.MAX, "amin": Ops.MIN}
 
 
@@ -113,21 +117,22 @@ class ScatterOps(TensorBase):
         counts = scattered(counts, 1, Ops.ADD)
         return (combined._to_float() / counts.maximum(1))._cast(float_type(self.dtype))
 
-    def _compacted(self, op: str, mask: Self, size: int, fill_value: Number) -> Self:
+    def _compacted(self, op: str, mask: Self, size: Dim, fill_value: Number) -> Self:
         """The first `size` rows for which the vector `mask` is true, then rows of `fill_value`."""
-        (size,) = fixed(op, shape_of(op, [size]))
+        (size,) = shape_of(op, [size])
         rank = mask._cast(position_type(mask.shape[0])).cumsum() - 1
         indices = mask.where(rank.minimum(size), size)  # An extra last row takes the rest.
         fill = self._operand_as(fill_value, self.dtype)
-        rows = fill._expand(replace_axis(self.shape, 0, size + 1))
+        rows = fill._expand(replace_axis(self.shape, 0, as_dim(size + 1)))
         return rows._scatter(self, self._across(0, indices), 0)._narrow(0, 0, size)
 
     def masked_select(
         self, mask: TensorLike, size: int | None = None, fill_value: Number = 0
     ) -> Self:
-        """A vector of the elements where `mask` is true, which is computed at once to count them.
+        """A vector of the elements where `mask` is true.
 
-        With `size`, the result is cut or filled to that length instead, which works under `jit`.
+        Outside `jit`, the mask is computed at once to count them. With `size`, the result is cut
+        or filled to that length instead.
         """
         flags = self._as_mask("masked_select", mask)
         shape = broadcast("masked_select", self.shape, flags.shape)
@@ -137,13 +142,13 @@ class ScatterOps(TensorBase):
         return values._compacted("masked_select", flags, size, fill_value)
 
     def nonzero(self, size: int | None = None, fill_value: Number = 0) -> Self:
-        """A row of coordinates for each element that is not zero, computed at once to count them.
-
-        With `size`, the result is cut or filled to that length instead, which works under `jit`.
-        """
+        """A row of coordinates for each element that is not zero. See `masked_select`."""
         flags, dtype = self.ne(0), position_type(self.numel())
-        if size is None:
+        if size is None and mode.trace is None:
             return self._as_tensor("nonzero", np.argwhere(flags.numpy()).astype(dtype.name))
+        if size is None:
+            first, *rest = true_coordinates(flags)
+            return first.stack(*rest, dim=1)._narrow(1, 0, self.ndim)._cast(dtype)
         if not self.shape:
             return self.zeros(size, 0, dtype=dtype, device=self.device)
         first, *rest = (self._positions(axis).flatten() for axis in range(self.ndim))
@@ -156,10 +161,10 @@ class ScatterOps(TensorBase):
         """
         if not self.dtype.is_int:
             raise DTypeError(f"one_hot: expected integers, got {self.dtype}")
-        if num_classes == -1:
-            num_classes = self.max().item() + 1
-        if num_classes < 0:
-            raise ArgumentError(f"one_hot: the classes cannot number {num_classes}")
-        labels = self._checked_index("one_hot", num_classes, negatives=False)
-        classes = self.arange(num_classes, device=self.device)
+        if (count := dim_of("one_hot", num_classes)) == -1:
+            count = size_from(self.max()._cast(dtypes.int64) + 1, _TYPICAL_CLASSES)
+        if not at_most(0, count):
+            raise ArgumentError(f"one_hot: the classes cannot number {count}")
+        labels = self._checked_index("one_hot", count, negatives=False)
+        classes = self.arange(count, device=self.device)
         return labels.unsqueeze(-1).eq(classes)._cast(dtypes.int32)

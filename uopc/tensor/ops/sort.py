@@ -14,12 +14,12 @@ from uopc.dtype import dtypes, integer_type
 from uopc.errors import ShapeError
 from uopc.ir import dag
 from uopc.ir.ops import Ops
-from uopc.ir.uop import UOp, upper
+from uopc.ir.uop import Dim, UOp, upper
 from uopc.tensor.along_axis import narrow, position_type, positions, size_as
 from uopc.tensor.arguments import axis_of, either_spelling, integer, replace_axis
 from uopc.tensor.ops.base import TensorBase
 from uopc.tensor.ops.promotion import working_type
-from uopc.tensor.sizes import at_most, with_value
+from uopc.tensor.sizes import at_most, bits_to_count, with_value
 
 _FUSED_STAGES = 2  # Per kernel. More means fewer passes over memory, but each doubles the loads.
 _MAX_ALL_PAIRS = 512  # Up to this size, comparing all pairs in vectors beats a network.
@@ -34,12 +34,12 @@ def _sort_key(x: UOp) -> UOp:
     return x.cast(signed) ^ signed.min if x.dtype.max > signed.max else x.cast(signed)
 
 
-def _partner_masks(size: int) -> Iterator[int]:
+def _partner_masks(size: Dim) -> Iterator[int]:
     """The stages of a bitonic network: each pairs index i with index `i ^ mask`.
 
     In this form the smaller always goes first, so a missing partner needs no padding.
     """
-    for level in range(max(size - 1, 0).bit_length()):
+    for level in range(bits_to_count(size)):
         yield (2 << level) - 1
         yield from (1 << lower for lower in reversed(range(level)))
 
@@ -52,7 +52,7 @@ def _sorting_indices(x: UOp, axis: int, descending: bool) -> UOp:
     fields = [key, index]
     if key.dtype is index.dtype is dtypes.int32:  # One word to move and to compare.
         fields = [key.cast(dtypes.int64) << 32 | index.cast(dtypes.int64)]
-    for mask in _partner_masks(upper(size)):
+    for mask in _partner_masks(size):
         partner = index ^ dag.scalar(mask, index.dtype)
         fields = [dag.contiguous(field) for field in fields]
         theirs = [dag.gather(field, partner, axis) for field in fields]
@@ -127,7 +127,7 @@ def _sorted_values(x: UOp, axis: int, descending: bool) -> UOp:
     else:
         key = x.cast(signed) ^ flip
     index = positions(replace_axis((1,) * len(x.shape), axis, size), axis).cast(position_type(size))
-    for stage, mask in enumerate(_partner_masks(upper(size))):
+    for stage, mask in enumerate(_partner_masks(size)):
         # The first stage goes alone: it also brings the sorted axis outermost.
         key = key if stage and (stage - 1) % _FUSED_STAGES else dag.contiguous(key)
         partner = index ^ dag.scalar(mask, index.dtype)

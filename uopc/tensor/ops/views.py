@@ -21,7 +21,6 @@ from uopc.tensor.arguments import (
     check_broadcasts_to,
     dim_of,
     either_spelling,
-    fixed,
     integer,
     is_one_pair_per_axis,
     one_of,
@@ -32,7 +31,7 @@ from uopc.tensor.arguments import (
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.ops import einops
 from uopc.tensor.ops.base import TensorBase
-from uopc.tensor.sizes import at_most, value_now, with_value
+from uopc.tensor.sizes import at_most, same_size, value_now, with_value
 
 # A split into at most this many pieces uses constant starts, so that its gradient is a fusable pad.
 _FEW_PIECES = 4
@@ -77,7 +76,7 @@ def _is_a_view_only_by_value(reshape: UOp) -> bool:
         return False
     if symbolic.product(reshape.shape) == symbolic.product(reshape.source.shape):
         return False
-    return layout.holds_now(layout.has_strides, reshape, mode.trace.bindings.numbers())
+    return layout.holds_now(layout.has_strides, reshape, mode.sizes.bindings.numbers())
 
 
 class ViewOps(TensorBase):
@@ -161,7 +160,11 @@ class ViewOps(TensorBase):
     def squeeze(self, dim: Axes = None) -> Self:
         """A view without the axes of size 1, or without those among `dim`."""
         axes = axes_of("squeeze", dim, self.shape)
-        kept = [size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes]
+        kept = [
+            size
+            for axis, size in enumerate(self.shape)
+            if axis not in axes or not same_size(size, 1)
+        ]
         return self._as_shape(tuple(kept))
 
     @either_spelling
@@ -198,7 +201,9 @@ class ViewOps(TensorBase):
             )
         if not self.shape:
             return self._as_shape(shape).shrink_to(size)
-        step = min(step, upper(shape[axis]) + 1)  # Any longer step gives the same one window.
+        step = min(
+            step, upper(shape[axis]) + 1, 1 << 60
+        )  # Any longer step gives the same one window.
         return self._viewed(lambda x: dag.window(x, axis, size, step))
 
     def rearrange(self, formula: str, **sizes: Dim) -> Self:
@@ -261,14 +266,26 @@ class ViewOps(TensorBase):
         """A view whose last axis is the diagonal of `dim1` and `dim2`, `offset` above the main."""
         pair = axes_of("diagonal", (dim1, dim2), self.shape)
         others = [axis for axis in range(self.ndim) if axis not in pair]
-        rows, columns = fixed("diagonal", [self.shape[axis] for axis in pair])
+        rows, columns = (self.shape[axis] for axis in pair)
         row, column = max(-integer("diagonal", "offset", offset), 0), max(offset, 0)
-        count = max(min(rows - row, columns - column), 0)
+        count = symbolic.maximum(symbolic.minimum(rows - row, columns - column), 0)
         batch = tuple([self.shape[axis] for axis in others])
-        starts = [0] * len(batch) + [row * columns + column if count else 0]
+        zeros, first = [0] * len(batch), 0 if count == 0 else row * columns + column
 
         def move(x: UOp) -> UOp:
-            flat = dag.reshape(dag.permute(x, [*others, *pair]), (*batch, rows * columns))
-            return dag.slice_(flat, starts, (*batch, count), [1] * len(batch) + [columns + 1])
+            flat = (*batch, symbolic.product([rows, columns]))
+            x = dag.reshape(dag.permute(x, [*others, *pair]), flat)
+            if isinstance(columns, int):
+                return dag.slice_(
+                    x, [*zeros, first], (*batch, count), [1] * len(batch) + [columns + 1]
+                )
+            # A step is a number, so take the first of each row of `columns + 1`. The rest of the
+            # last row may lie past the end, but nothing reads it.
+            wider = symbolic.as_dim(columns + 1)
+            x = dag.slice_(x, [*zeros, first], (*batch, symbolic.product([count, wider])))
+            x = dag.slice_(
+                dag.reshape(x, (*batch, count, wider)), [*zeros, 0, 0], (*batch, count, 1)
+            )
+            return dag.reshape(x, (*batch, count))
 
         return self._viewed(move)

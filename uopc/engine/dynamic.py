@@ -1,0 +1,62 @@
+"""The one policy for sizes that change, and their translation into formulas for a run.
+
+The first sizes get a plan of their own. When they change, the axes that changed turn symbolic, and
+that plan serves all later sizes. Only the order of the calls decides this, never a clock or the
+state of a cache, because two plans may round differently.
+"""
+
+from collections.abc import Callable, Sequence
+
+from uopc import settings
+from uopc.ir.ops import Ops
+from uopc.ir.symbolic import variable
+from uopc.ir.uop import Dim, UOp, toposort
+from uopc.runtime.formulas import Evaluator, Formula, evaluator
+
+MAX_SIZE = (1 << 31) - 1  # Of an axis that has turned symbolic. Its positions fit an int32.
+_MIN_HINT = 24  # A schedule for less would be slow if the size grew.
+_OWN_PLANS_UNDER_BEAM = 8
+
+
+def own_plans() -> int:
+    """How many different sizes of one computation get a plan each."""
+    return _OWN_PLANS_UNDER_BEAM if settings.current().beam else 1
+
+
+def hint_for(value: int) -> int:
+    """Rounds up to 25, 33, 49, 65 and so on, so that runs on similar data share cached kernels.
+
+    These are odd, so that a search checks the tails of loops, and no stride looks aligned.
+    """
+    value = max(value - 1, _MIN_HINT)
+    unit = 1 << (value.bit_length() - 2)
+    return -(-value // unit) * unit + 1
+
+
+def varying_size(name: str, value: int, low: int = 1, high: int = MAX_SIZE) -> UOp:
+    """An unbound variable for an axis that has `value` now."""
+    return variable(name, low, high, min(hint_for(value), high))
+
+
+def formula_of(size: Dim, slot_of: Callable[[UOp], int] = lambda var: var.arg.slot) -> Formula:
+    if isinstance(size, int):
+        return size
+    done: dict[UOp, Formula] = {}
+    for node in toposort([size]):
+        operands = [done[source] for source in node.src]
+        if node.op is Ops.VAR:
+            done[node] = "slot", slot_of(node)
+        elif node.op is Ops.AFFINE:
+            pairs = zip(operands, node.arg.weights, strict=True)
+            terms = [term if weight == 1 else ("MUL", term, weight) for term, weight in pairs]
+            done[node] = "SUM", *terms, node.arg.offset
+        else:
+            done[node] = node.arg if node.op is Ops.CONST else (node.op.name, *operands)
+    return done[size]
+
+
+def size_evaluator(sizes: Sequence[Dim], variables: Sequence[UOp] | None = None) -> Evaluator:
+    """It takes the values of `variables`, or else a plan's table."""
+    if variables is None:
+        return evaluator([formula_of(size) for size in sizes])
+    return evaluator([formula_of(size, variables.index) for size in sizes])

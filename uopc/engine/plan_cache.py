@@ -1,0 +1,98 @@
+"""Finds the plan for a graph: a cached one, that of a graph with other sizes, or a new one."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from uopc import settings
+from uopc.engine.autotune import database
+from uopc.engine.backend import target_of
+from uopc.engine.dynamic import MAX_SIZE, own_plans
+from uopc.engine.observe.replan_reason import why_new
+from uopc.engine.plan import Plan
+from uopc.engine.signature import GraphSignature, bits_of, check_error
+from uopc.engine.size_pattern import Numbers, SizePattern, split_off_numbers
+from uopc.engine.storage import allocate, memory_of
+from uopc.engine.table import Table
+from uopc.ir.uop import UOp
+from uopc.runtime.devices import AnyMemory, on
+from uopc.util.lru import LRUCache
+
+
+class _Family:
+    """The graphs of one skeleton."""
+
+    def __init__(self) -> None:
+        self.own: list[Numbers] = []  # The sizes that have plans of their own.
+        self.seen: list[tuple[Numbers, Numbers]] = []  # The numbers of each graph that was planned.
+        self.shared: list[tuple[SizePattern, Plan]] = []  # The oldest first, so none takes over.
+        self.generation: object = None  # Of the tuning database, when those were made.
+
+
+_plans: LRUCache[Any, Plan] = LRUCache(512)
+_by_sharing_graph: LRUCache[Any, Plan] = LRUCache(512)  # Spares a known graph the matching.
+_families: LRUCache[Hashable, _Family] = LRUCache(512)
+
+
+def plan_for(signature: GraphSignature, device: str, may_share: bool = True) -> Plan:
+    """Unless `may_share`, the plan is made for just these sizes."""
+    now = settings.current()
+    choices = now.beam, now.beam_seconds, now.noopt, now.threads, now.tf32, now.cache, now.tuning
+    key = (signature.key, device, choices, database.generation())
+    if not (may_share and now.dynamic):
+        if now.dynamic:
+            _family_of(signature, key)  # So that the next sizes count as a change.
+        return _own_plan(signature, key)
+    return _by_sharing_graph.get(key) or _by_sharing_graph.put(key, _plan_in_family(signature, key))
+
+
+def _own_plan(signature: GraphSignature, key: Any) -> Plan:
+    plan = _plans.get(key)
+    return plan or _plans.put(key, Plan(signature, target_of(key[1]), _reason(key), _evaluate))
+
+
+def _reason(key: Any) -> str:
+    if not settings.current().debug:
+        return ""
+    return why_new(key, [*_by_sharing_graph.latest_keys(), *_plans.latest_keys()])
+
+
+def _family_of(signature: GraphSignature, key: Any) -> tuple[_Family, Numbers, Numbers]:
+    """Also returns the graph's numbers, which it notes if they are the first."""
+    skeleton, sizes, others = split_off_numbers(signature)
+    family_key = skeleton, *key[1:3]
+    family = _families.get(family_key) or _families.put(family_key, _Family())
+    if sizes not in family.own and len(family.own) < own_plans():
+        family.own.append(sizes)
+        family.seen.append((sizes, others))
+    return family, sizes, others
+
+
+def _plan_in_family(signature: GraphSignature, key: Any) -> Plan:
+    family, sizes, others = _family_of(signature, key)
+    if sizes in family.own or max(sizes) > MAX_SIZE:
+        return _own_plan(signature, key)
+    if family.generation != key[3]:  # Tuning has changed the schedules.
+        family.generation, family.shared = key[3], []
+    for pattern, plan in family.shared:
+        if (values := pattern.match(sizes, others)) is not None:
+            return plan.at_sizes(values)
+    pattern = SizePattern(signature, seen := [*family.seen, (sizes, others)])
+    values = pattern.match(sizes, others)
+    assert values is not None, "a pattern matches the graphs that it was made from"
+    reason = f"{_reason(key)}. The sizes that changed are now symbolic"
+    plan = Plan(signature, target_of(key[1]), reason, _evaluate, pattern.resized, values)
+    family.seen, family.shared = seen, [*family.shared, (pattern, plan)]
+    return plan
+
+
+def _evaluate(values: Sequence[UOp], device: str, words: Mapping[UOp, int]) -> list[AnyMemory]:
+    """Computes `values` for FIND_NAN. `words` overrides BUFFERs' addresses and VARs' bits."""
+    signature = GraphSignature(values, [None] * len(values))
+    inputs = {node: on(device, memory_of(node)) for node in signature.buffers if node not in words}
+    results = [allocate(value, device) for value in values]
+    table = Table(words[n] if n in words else inputs[n].address for n in signature.buffers)
+    table += [words[node] if node in words else bits_of(node) for node in signature.scalars]
+    table += [memory.address for memory in results]
+    if (failed := plan_for(signature, device).start(table, signature, whole=True)) is not None:
+        raise check_error(failed)
+    return results
