@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 
+from uopc.dtype import INDEX
 from uopc.ir.kernel import body_of, is_unrolled, own_guards, own_ranges, size_of, stride, volume
 from uopc.ir.ops import BLOCKS, Ops
 from uopc.ir.uop import UOp, toposort
@@ -59,3 +60,8 @@ def transposed_axis(
                 if is_long and stride(access.index, rng) == 1 and not rng.arg.ordered:
                     return rng
     return None
+
+
+def is_address_term(node: UOp) -> bool:
+    """Whether it is a sum or a product of indices, which costs next to nothing in a loop."""
+    return node.op is Ops.AFFINE or (node.op is Ops.MUL and node.dtype is INDEX)

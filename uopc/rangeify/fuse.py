@@ -292,7 +292,7 @@ def _reuse(uses: Uses, times: float) -> str:
 
 def _is_ragged(index: UOp) -> bool:
     """Whether it is a division that no split of a loop will remove."""
-    if index.op not in (Ops.IDIV, Ops.MOD):
+    if index.op not in (Ops.IDIV, Ops.MOD) or not index.ranges:
         return False
     weights, offset = sym.terms(index.lhs)
-    return bool(offset) or any(term.op is Ops.VAR or sym.is_size(term) for term in weights)
+    return bool(offset) or any(term.op is Ops.VAR or not term.counters for term in weights)

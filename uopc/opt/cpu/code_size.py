@@ -7,7 +7,7 @@ from uopc.ir import symbolic as sym
 from uopc.ir.kernel import Kernel, body_of, own_guards, size_of, stride
 from uopc.ir.ops import ELEMENTARY, ELEMENTWISE, Ops
 from uopc.ir.uop import UOp
-from uopc.opt.queries import ceil_div, iteration_space, unrolled_volume
+from uopc.opt.queries import ceil_div, is_address_term, iteration_space, unrolled_volume
 from uopc.params.cpu import CPU
 from uopc.target import Target
 
@@ -56,7 +56,7 @@ def _body_size(kernel: Kernel, block: UOp, target: Target) -> int:
     for node in body_of(block):
         if node.op in (Ops.LOAD, Ops.STORE):
             total += size(node.ranges, node.buffer.dtype.itemsize, node.index)
-        elif node.op in ELEMENTWISE and node.op is not Ops.AFFINE:
+        elif node.op in ELEMENTWISE and not is_address_term(node):
             dtype = node.source.dtype
             count = size(node.ranges, CPU.index_itemsize if dtype is INDEX else dtype.itemsize)
             total += count * (CPU.elementary_instructions if node.op in ELEMENTARY else 1)

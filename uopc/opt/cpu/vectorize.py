@@ -26,7 +26,14 @@ from uopc.ir.uop import UOp
 from uopc.opt.builder import ScheduleBuilder, ids
 from uopc.opt.cpu.gemv import tile_dot_products
 from uopc.opt.cpu.register_tile import gemm_operands
-from uopc.opt.queries import accesses_in, ceil_div, iterations, transposed_axis, unrolled_volume
+from uopc.opt.queries import (
+    accesses_in,
+    ceil_div,
+    is_address_term,
+    iterations,
+    transposed_axis,
+    unrolled_volume,
+)
 from uopc.params.cpu import CPU
 from uopc.target import CACHE_LINE_BYTES
 
@@ -144,7 +151,7 @@ def _work(block: UOp) -> int:
     """The operations and memory accesses in one iteration of the block."""
     counted = [n for n in body_of(block) if n.op in ELEMENTWISE or n.op in (Ops.LOAD, Ops.STORE)]
     extra = CPU.elementary_work * sum(node.op in ELEMENTARY for node in counted)
-    return 1 + extra + sum(node.op is not Ops.AFFINE and bool(node.ranges) for node in counted)
+    return 1 + extra + sum(bool(node.ranges) and not is_address_term(node) for node in counted)
 
 
 def _width(builder: ScheduleBuilder, block: UOp) -> int:
