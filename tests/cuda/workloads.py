@@ -1,5 +1,6 @@
 """Small programs that cover each kind of kernel, with sizes that leave tails and that do not."""
 
+from tests.support.tuples import one_pass_argmax, short_blocks
 from uopc import Tensor, Variable, dtypes
 
 E = Tensor.empty
@@ -43,7 +44,15 @@ def gated(x):
     return (x @ E(32, 48)).relu() * (x @ E(32, 48))
 
 
+def in_blocks(build):
+    with short_blocks():
+        return build()
+
+
 SMALL = {
+    "attention in blocks": lambda: in_blocks(lambda: attention(27, 12)),
+    "gradient in blocks": lambda: in_blocks(lambda: gradient(attend, *[(2, 19, 8)] * 3, of=1)),
+    "tuples": lambda: one_pass_argmax(E(5, 700), 1),
     "elementwise": lambda: E(37, 53) * E(53) + 1,
     "transpose": lambda: E(45, 70).T + E(70, 45),
     "pad": lambda: E(3, 9, 10).pad((1, 2, 2, 0)).flip(2),

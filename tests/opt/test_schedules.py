@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.guard_pages import between_guard_pages
+from tests.support.tuples import one_pass_argmax, short_blocks
 from uopc import Tensor, Variable, dtypes, tuning
 from uopc.codegen.cpu import access, blocks
 from uopc.engine.backend import backend_for
@@ -47,7 +48,16 @@ def _attention(a, b, c, gradient=False):
     return out.gradient(k, gradient=empty(out.shape))[0] if gradient else out
 
 
+def _in_blocks(*sizes, **options):
+    with short_blocks():
+        return _attention(*sizes, **options)
+
+
 PROGRAMS = {
+    "attention in blocks": _in_blocks,
+    "attention gradient in blocks": lambda a, b, c: _in_blocks(a, b, c, gradient=True),
+    "attention in blocks of any sizes": lambda a, b, c: _in_blocks(*_all_symbolic(a, b), c),
+    "tuples": lambda a, b, c: one_pass_argmax(empty(a, b, c), c % 3),
     "product": lambda a, b, c: (empty(a, b) @ empty(b, c) + empty(c)).relu(),
     "transposed product": lambda a, b, c: empty(2, b, a).transpose(1, 2) @ empty(c, b).T,
     "half product": lambda a, b, c: empty(a, b, dtype=dtypes.half) @ empty(b, c, dtype=dtypes.half),

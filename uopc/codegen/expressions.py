@@ -1,6 +1,7 @@
 """The first layer of lowering: a kernel's scalar expressions, inside loops that are open."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from uopc.codegen.scope import Position, Scope
 from uopc.codegen.ssa import Emitter, SsaOp, SsaValue
@@ -8,7 +9,7 @@ from uopc.dtype import INDEX, DType, dtypes
 from uopc.ir import symbolic as sym
 from uopc.ir.kernel import Kernel, is_unrolled
 from uopc.ir.ops import Ops
-from uopc.ir.uop import Dim, UOp
+from uopc.ir.uop import Dim, UOp, toposort
 
 
 class ExpressionLowering(ABC):
@@ -46,6 +47,16 @@ class ExpressionLowering(ABC):
                 value = values[key] = self._compute(node, [done[s] for s in operands], scope, at)
             done[stack.pop()] = value
         return done[root]
+
+    def substituted(self, roots: Sequence[UOp], members: Sequence[SsaValue]) -> list[SsaValue]:
+        """Evaluates a combiner's expressions, with these values for its placeholders."""
+        done: dict[UOp, SsaValue] = {}
+        for node in toposort(roots):
+            if node.op is Ops.MEMBER:
+                done[node] = members[node.arg.position]
+            else:
+                done[node] = self._compute(node, [done[s] for s in node.src], self._top, {})
+        return [done[root] for root in roots]
 
     def size(self, size: Dim) -> SsaValue:
         return self.value(sym.as_uop(size), self._top, {})

@@ -22,16 +22,20 @@ import functools
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from uopc.codegen.decompose import is_float_sum, max_sum_length
+from uopc.codegen.decompose import is_float_sum, max_sum_length, scan_op
 from uopc.codegen.loops import Carried, LoopLowering
-from uopc.codegen.scope import InMemory, InRegisters, Location, Position, Scope, positions
+from uopc.codegen.scope import BlockResult, InMemory, Location, Position, Scope, positions
 from uopc.codegen.ssa import SsaOp, SsaValue
+from uopc.ir.combiner import combiner_of, reduces_tuples, terms_of
 from uopc.ir.dag import identity
 from uopc.ir.kernel import body_of, is_unrolled, max_volume, own_guards, own_ranges
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
+
+Item = TypeVar("Item")
+State = list[SsaValue]  # The accumulators of one result: one, or one for each member of a tuple.
 
 
 class Write(NamedTuple):
@@ -54,7 +58,7 @@ class BlockLowering(LoopLowering):
     def write_all(self, to: Location, scope: Scope, writes: Sequence[Write]) -> None: ...
 
     @abstractmethod
-    def lower_fold(self, fold: UOp, home: Scope) -> InRegisters | InMemory: ...
+    def lower_fold(self, fold: UOp, home: Scope) -> BlockResult: ...
 
     @abstractmethod
     def lower_stage(self, stage: UOp, home: Scope) -> InMemory: ...
@@ -77,7 +81,7 @@ class BlockLowering(LoopLowering):
             if node.op in (Ops.FOLD, Ops.STAGE):
                 self.result(node, scope)
 
-    def result(self, block: UOp, scope: Scope) -> InRegisters | InMemory:
+    def result(self, block: UOp, scope: Scope) -> BlockResult:
         home = scope.enclosing(self.kernel.nest_of(block).parent)
         if block not in home.results:
             lower = self.lower_fold if block.op is Ops.FOLD else self.lower_stage
@@ -103,30 +107,31 @@ class BlockLowering(LoopLowering):
 
     def reduce(
         self, fold: UOp, loops: Sequence[UOp], scope: Scope, outputs: Sequence[Position]
-    ) -> list[SsaValue]:
+    ) -> list[State]:
         """Reduces over `loops` in registers, with one result for each of `outputs`.
 
-        A result has an accumulator for each position of the fold's LANES axes. The positions of
+        A result has accumulators for each position of the fold's LANES axes. The positions of
         its other unrolled axes update those one after the other.
         """
         parallel = self.unroll(fold, [rng for rng in own_unrolled(fold) if rng.arg.lanes])
         serial = positions([rng for rng in own_unrolled(fold) if not rng.arg.lanes])
         slots = [output | part for output in outputs for part in parallel]
+        initial = self.initial_state(fold)
 
         def body(scope: Scope, carried: Carried) -> Carried:
             self.lower_nested(fold, scope)
-            accumulators = list(carried)
+            states = _in_groups(carried, len(initial))
             for part, (i, slot) in itertools.product(serial, enumerate(slots)):
                 at = slot | part
                 if (mask := self.mask(own_guards(fold), scope, at)).constant is not False:
-                    accumulators[i] = self.accumulate(fold, accumulators[i], mask, scope, at)
-            return accumulators
+                    states[i] = self.accumulate(fold, states[i], mask, scope, at)
+            return [member for state in states for member in state]
 
-        initial = [self.identity(fold, fold.arg.op)] * len(slots)
         partial_sums = is_float_sum(fold) and max_volume(loops) > max_sum_length(fold)
-        final = self.nest(loops, self.guards_of(fold), scope, initial, body, partial_sums)
-        count = len(parallel)
-        return [self.combine(fold, final[i : i + count]) for i in range(0, len(final), count)]
+        guards = self.guards_of(fold)
+        final = self.nest(loops, guards, scope, initial * len(slots), body, partial_sums)
+        results = _in_groups(_in_groups(final, len(initial)), len(parallel))
+        return [self.combine(fold, states) for states in results]
 
     def unroll(self, block: UOp, axes: Sequence[UOp]) -> list[Position]:
         """The positions along `axes` for which `block` emits code."""
@@ -137,18 +142,42 @@ class BlockLowering(LoopLowering):
         start = identity({Ops.OR: Ops.MAX, Ops.AND: Ops.MIN}.get(op, op), block.dtype)
         return self.emit.const(start.arg, block.dtype)
 
+    def initial_state(self, fold: UOp) -> State:
+        if (combiner := combiner_of(fold)) is None:
+            return [self.identity(fold, fold.arg.op)]
+        return self.substituted(combiner.identity, [])
+
     def accumulate(
-        self, fold: UOp, accumulator: SsaValue, mask: SsaValue, scope: Scope, at: Position
-    ) -> SsaValue:
+        self, fold: UOp, state: State, mask: SsaValue, scope: Scope, at: Position
+    ) -> State:
         if is_float_sum(fold) and fold.value.op is Ops.MUL:
             x, y = (self.value(factor, scope, at) for factor in fold.value.src)
-            updated = self.emit.alu(SsaOp.MULTIPLY_ADD, x, y, accumulator)
+            updated = [self.emit.alu(SsaOp.MULTIPLY_ADD, x, y, *state)]
         else:
-            updated = self.emit.alu(fold.arg.op, accumulator, self.value(fold.value, scope, at))
-        return self.emit.alu(Ops.WHERE, mask, updated, accumulator)
+            terms = [self.value(term, scope, at) for term in terms_of(fold)]
+            is_first = reduces_tuples(fold) and state == self.initial_state(fold)
+            updated = terms if is_first else self.merge(fold, state, terms)
+        return [self.emit.alu(Ops.WHERE, mask, *pair) for pair in zip(updated, state, strict=True)]
 
-    def combine(self, fold: UOp, accumulators: Sequence[SsaValue]) -> SsaValue:
-        return functools.reduce(functools.partial(self.emit.alu, fold.arg.op), accumulators)
+    def merge(self, block: UOp, first: State, second: State) -> State:
+        """One step of a reduction or a scan."""
+        if block.op is Ops.FOLD and (combiner := combiner_of(block)) is not None:
+            return self.substituted(combiner.merged, first + second)
+        op = scan_op(block) if block.op is Ops.STAGE else block.arg.op
+        assert op is not None
+        return [self.emit.alu(op, *first, *second)]
+
+    def combine(self, fold: UOp, states: Sequence[State]) -> State:
+        return functools.reduce(functools.partial(self.merge, fold), states)
+
+    def finish(self, fold: UOp, state: State) -> SsaValue:
+        """The result of a fold whose accumulators ended as `state`."""
+        combiner = combiner_of(fold)
+        return state[0] if combiner is None else self.substituted([combiner.result], state)[0]
+
+
+def _in_groups(items: list[Item], size: int) -> list[list[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def own_unrolled(block: UOp) -> list[UOp]:

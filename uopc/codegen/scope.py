@@ -35,13 +35,16 @@ class Location(NamedTuple):
 
 
 class InMemory(NamedTuple):
-    """The results of a STAGE, or of a FOLD that has too many for registers."""
+    """The results of a STAGE, or accumulators of a FOLD that has too many for registers."""
 
     pointer: SsaValue
     layout: StageLayout
 
     def locate(self, index: UOp) -> Location:
         return Location(self.pointer, self.layout.offset(index), self.layout.length)
+
+
+BlockResult = InRegisters | InMemory | list[InMemory]  # A list has a FOLD's members.
 
 
 class GuardFact(NamedTuple):
@@ -61,7 +64,7 @@ class Scope:
     counters: dict[UOp, SsaValue] = field(default_factory=dict)
     facts: dict[UOp, GuardFact] = field(default_factory=dict)
     values: dict[Any, SsaValue] = field(default_factory=dict)  # By UOp and unrolled indices.
-    results: dict[UOp, InRegisters | InMemory] = field(default_factory=dict)  # Of blocks run here.
+    results: dict[UOp, BlockResult] = field(default_factory=dict)  # Of blocks run here.
 
     def enter(
         self, loop: UOp, counter: SsaValue, region: Region, facts: dict[UOp, int | None]

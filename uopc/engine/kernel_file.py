@@ -10,14 +10,14 @@ from uopc.engine.backend import BACKENDS
 from uopc.engine.compile import scheduled
 from uopc.errors import CompileError
 from uopc.ir.kernel import Kernel, length_of
-from uopc.ir.ops import Affine, Axis, AxisType, Combine, Ops, Slot, Stage, Var
+from uopc.ir.ops import Affine, Axis, AxisType, Combine, Member, Ops, Slot, Stage, Var
 from uopc.ir.opts import parse_opt
 from uopc.ir.uop import UOp, const, toposort
 from uopc.ir.verify import verify_kernel
 from uopc.opt.scheduler import Scheduler
 from uopc.util.json_files import MALFORMED, read_document, write_document
 
-FORMAT, VERSION = "uopc kernel", 2  # Version 1 has no symbolic trip counts, lengths or hints.
+FORMAT, VERSION = "uopc kernel", 2  # Version 1 has no symbolic trip counts and no tuples.
 _MOST_NODES = 200_000
 _IR_DTYPES = {INDEX.name: INDEX, VOID.name: VOID}  # No tensor has these, so `by_name` lacks them.
 
@@ -113,6 +113,8 @@ def _node(op: Ops, dtype: DType, src: tuple[UOp, ...], arg: Any) -> UOp:
         typed_arg = Combine(None if arg["op"] is None else Ops[arg["op"]])
     elif op is Ops.STAGE:
         typed_arg = Stage(_whole(arg["size"]), None if arg["scan"] is None else Ops[arg["scan"]])
+    elif op is Ops.MEMBER:
+        typed_arg = Member(_whole(arg["position"]))
     elif op is Ops.LOOPS:
         typed_arg = _whole(arg)
     return UOp(op, dtype, src, typed_arg)

@@ -24,7 +24,7 @@ _runs = itertools.count()
 
 def _is_float_sum(node: UOp) -> bool:
     combines = node.op is Ops.REDUCE or node.op is Ops.SCAN
-    return combines and node.dtype.is_float and node.arg.op in (Ops.ADD, Ops.MUL)
+    return combines and node.dtype.is_float and node.arg.op not in (Ops.MAX, Ops.MIN)
 
 
 def _is_known(node: UOp) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from uopc.dtype import INDEX, DType, Number, convert, dtypes, integer_type, to_bits
 from uopc.ir.ops import MOVEMENT, Along, Check, Ops, Pad, Permute, Reduce, Slice, Var, Window
-from uopc.ir.symbolic import as_dim, as_uop, maximum
+from uopc.ir.symbolic import as_dim, as_uop, ceildiv, maximum, product
 from uopc.ir.uop import Dim, Shape, UOp, const, upper
 
 
@@ -155,6 +155,11 @@ def pad(x: UOp, before: Sequence[Dim], shape: Shape, fill: UOp | None = None) ->
     return UOp(Ops.PAD, x.dtype, (*src, *map(as_uop, before)), Pad(()), shape)
 
 
+def pads_with_nothing(node: UOp) -> bool:
+    """Whether it is a PAD whose readers ignore the padding."""
+    return node.op is Ops.PAD and node.fill.op is Ops.EMPTY
+
+
 def pad_offsets(node: UOp) -> Shape:
     offsets: Shape = node.arg.before or tuple(map(as_dim, node.src[2:]))
     return offsets
@@ -188,6 +193,24 @@ def reduce(x: UOp, op: Ops, axes: Sequence[int]) -> UOp:
     if any(upper(x.shape[axis]) == 0 for axis in axes):
         return expand(identity(op, x.dtype), shape)
     return UOp(Ops.REDUCE, x.dtype, (x,), Reduce(op, axes), shape) if axes else x
+
+
+def reduce_tuples(terms: Sequence[UOp], combiner: UOp, axis: int) -> UOp:
+    """Reduces arrays of one shape together, to one result. The axis stays, with size 1.
+
+    The terms are computed inside its loop, matmuls included. What does not vary along the last
+    axis is computed once for all of that axis.
+    """
+    shape, result = terms[0].shape, combiner.src[-1]
+    shape = (*shape[:axis], 1, *shape[axis + 1 :])
+    return UOp(Ops.REDUCE, result.dtype, (*terms, combiner), Reduce(None, (axis,)), shape)
+
+
+def in_blocks(x: UOp, axis: int, size: int) -> UOp:
+    """Splits an axis into (blocks, `size`). Readers must mask the elements past its end."""
+    head, count, tail = x.shape[:axis], ceildiv(x.shape[axis], size), x.shape[axis + 1 :]
+    padded = pad(x, [0] * len(x.shape), (*head, product([count, size]), *tail), empty((), x.dtype))
+    return reshape(padded, (*head, count, size, *tail))
 
 
 def scan(x: UOp, op: Ops, axis: int) -> UOp:

@@ -16,6 +16,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from uopc.ir import symbolic as sym
+from uopc.ir.combiner import terms_of
 from uopc.ir.kernel import (
     Kernel,
     body_of,
@@ -100,10 +101,11 @@ class GpuKernel(Kernel):
     def exchange_bytes(self) -> int:
         """The bytes at the start of shared memory through which warps combine partial results."""
         sizes = [
-            volume(filter(is_unrolled, block.ranges)) * self.threads * max(block.dtype.itemsize, 4)
+            volume(filter(is_unrolled, block.ranges)) * self.threads * max(term.dtype.itemsize, 4)
             for block in self.blocks
             if block.op is Ops.FOLD or (block.op is Ops.STAGE and block.arg.scan)
             if any(bit >= WARP_BITS for bit in self.bits_of(own_ranges(block)))
+            for term in (terms_of(block) if block.op is Ops.FOLD else [block])
         ]
         return min(max(sizes, default=0), _MAX_EXCHANGE_BYTES)
 

@@ -22,6 +22,7 @@ class Ops(FastEnum):
     IOTA = auto()  # 0, 1, 2, ... along its one axis.
     EMPTY = auto()  # Elements that nothing reads before they are written.
     HOLE = auto()  # A placeholder for the base, at the root of a view's chain of movements.
+    MEMBER = auto()  # A placeholder for one member of a tuple, in a COMBINER. arg: Member.
 
     # Elementwise. In a graph, each source has the result's shape or is 0-d.
     CAST = auto()
@@ -85,7 +86,8 @@ class Ops(FastEnum):
     UNWINDOW = auto()  # The transpose of WINDOW, before its sum. arg: Window.
 
     # The rest of a graph.
-    REDUCE = auto()  # Keeps the axes, with size 1. arg: Reduce.
+    REDUCE = auto()  # (source), or (terms..., combiner). The axes stay, with size 1. arg: Reduce.
+    COMBINER = auto()  # How a reduction of tuples merges two (`combiner.py`). In kernels too.
     SCAN = auto()  # arg: Along.
     GATHER = auto()  # (source, index). arg: Along.
     SCATTER = auto()  # (base, value, index). arg: Along.
@@ -99,7 +101,7 @@ class Ops(FastEnum):
     LOOPS = auto()  # (ranges..., guards...): the points where every guard is negative.
     LOAD = auto()  # (buffer, index[, gate]): from a PARAM or STAGE; 0 where the gate is false.
     STORE = auto()  # (buffer, index, value). arg: Combine.
-    FOLD = auto()  # (loops, value): the reduction of value over the loops. arg: Combine.
+    FOLD = auto()  # (loops, value) or (loops, terms..., combiner): a reduction. arg: Combine.
     STAGE = auto()  # (loops, value, index): scratch memory that the loops fill. arg: Stage.
     SINK = auto()  # (loops, stores...): a whole kernel.
 
@@ -176,8 +178,12 @@ class Window(NamedTuple):
     dilation: int
 
 
+class Member(NamedTuple):
+    position: int  # Among the members of the first tuple, followed by those of the second.
+
+
 class Reduce(NamedTuple):
-    op: Ops
+    op: Ops | None  # None if it has a combiner.
     axes: tuple[int, ...]
 
 
@@ -202,7 +208,7 @@ class Axis(NamedTuple):
 
 
 class Combine(NamedTuple):
-    op: Ops | None
+    op: Ops | None  # None if a STORE overwrites, or a FOLD has a combiner.
 
 
 class Stage(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from uopc.ir.combiner import reduces_tuples, terms_of
 from uopc.ir.kernel import Kernel, is_unrolled, own_guards, own_ranges, trip_count
 from uopc.ir.ops import BLOCKS, Ops
 from uopc.ir.uop import INFIX, UOp, toposort
@@ -64,12 +65,12 @@ def nest(kernel: Kernel) -> str:
         loops = [rng for rng in ranges if not is_unrolled(rng)]
         return max(loops, key=kernel.ranks.__getitem__, default=None)
 
-    for node in kernel.nodes:
+    for node in toposort([kernel.ast], lambda node: () if node.op is Ops.COMBINER else node.inputs):
         if node.op in BLOCKS:
             kind = "acc" if node.op is Ops.FOLD else "tmp"
             texts[node] = f"{kind}{kernel.blocks.index(node)}"
             placed.setdefault(kernel.nest_of(node).parent, []).append(node)
-        elif node.op not in (Ops.LOOPS, Ops.STORE):
+        elif node.op not in (Ops.LOOPS, Ops.STORE, Ops.COMBINER):
             texts[node] = _spell(node, [texts[source] for source in node.src])
             if len(texts[node]) > _LONGEST_INLINE:
                 name = f"v{len(texts)}"
@@ -78,6 +79,9 @@ def nest(kernel: Kernel) -> str:
                 texts[node] = name
 
     def statements(block: UOp) -> list[str]:
+        if reduces_tuples(block):
+            terms = ", ".join(_bare(texts[term]) for term in terms_of(block))
+            return [f"{texts[block]} merge= ({terms})"]
         if block.op is Ops.FOLD:
             return [f"{texts[block]} {block.arg.op.name.lower()}= {_bare(texts[block.value])}"]
         if block.op is Ops.STAGE:

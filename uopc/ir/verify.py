@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from uopc import settings
 from uopc.dtype import INDEX, dtypes
 from uopc.errors import CompileError
+from uopc.ir.combiner import combiner_of, reduces_tuples, terms_of
 from uopc.ir.kernel import Kernel, own_guards, own_ranges
 from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, KERNEL_ONLY, MACHINE, MOVEMENT, Ops
 from uopc.ir.symbolic import product, sub
@@ -12,6 +13,7 @@ from uopc.ir.uop import UOp, toposort
 
 _IN_GRAPHS = frozenset(Ops) - KERNEL_ONLY - MACHINE
 _IN_KERNELS = (ELEMENTWISE - MACHINE) | KERNEL_ONLY | {Ops.PARAM, Ops.CONST, Ops.VAR}
+_IN_KERNELS |= {Ops.COMBINER, Ops.MEMBER}
 _DECOMPOSED = (_IN_KERNELS | MACHINE) - ELEMENTARY - {Ops.SHL, Ops.SHR}
 _CONVERSIONS = (Ops.CAST, Ops.BITCAST, Ops.RAW_CAST)
 
@@ -35,6 +37,15 @@ def _check_types(stage: str, node: UOp) -> None:
         _require(set(types) == {node.dtype}, stage, node, "the sources must have its type")
     if node.op in ELEMENTARY or node.op in (Ops.DIV, Ops.SQRT):
         _require(node.dtype.is_float, stage, node, "it takes floats")
+
+
+def _check_combiner(stage: str, fold: UOp) -> None:
+    combiner, types = combiner_of(fold), [term.dtype for term in terms_of(fold)]
+    assert combiner is not None
+    members = [node for node in toposort(fold.src[-1:]) if node.op is Ops.MEMBER]
+    fits = [x.dtype for x in (*combiner.identity, *combiner.merged)] == types * 2
+    fits &= all(node.dtype is (types * 2)[node.arg.position] for node in members)
+    _require(fits and combiner.result.dtype is fold.dtype, stage, fold, "its members' types differ")
 
 
 def verify_graph(roots: Iterable[UOp], stage: str) -> None:
@@ -73,6 +84,8 @@ def verify_kernel(kernel: Kernel, stage: str, decomposed: bool = False) -> None:
             _require(is_memory and node.index.dtype is INDEX, stage, node, "it needs an address")
             value = node if node.op is Ops.LOAD else node.value
             _require(value.dtype is node.buffer.dtype, stage, node, "the buffer's type differs")
+        elif reduces_tuples(node):
+            _check_combiner(stage, node)
         elif node.op in (Ops.FOLD, Ops.STAGE):
             _require(node.value.dtype is node.dtype, stage, node, "its value's type differs")
     for block in kernel.blocks:

@@ -82,6 +82,7 @@ class CpuParams:
     even_wait: float = 0.08  # If the tasks divide evenly among the threads.
     uneven_wait: float = 0.6
     chain_tasks_per_thread: int = 2  # Few, as each task of a chain packs its operands again.
+    tiles_per_block: int = 64  # Row tiles that share one packing of a chain's block.
 
     unroll_twice_cycles: float = 1e5  # A quicker GEMM does not repay the larger code.
     unroll_four_times_cycles: float = 1e7

@@ -39,6 +39,8 @@ class FusionParams:
     max_serial_elements: int = 1 << 15  # unless there is too little work for threads anyway.
     small_operand_bytes: int = 1 << 16  # A matmul can reread such an operand for each row tile,
     thin_matmul: int = 128  # or one with so few columns or terms, as in attention.
+    max_stored_bytes: int = 1 << 30  # A larger result of a matmul is staged at any cost,
+    max_staged_depth: int = 256  # unless each element has more terms than this.
 
     # A reduction with few results is split in two kernels, so that threads can share its terms.
     min_split_terms: int = 2048

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from uopc.dtype import INDEX, VOID, dtypes, promote
 from uopc.ir import symbolic as sym
 from uopc.ir.contraction import matmul_in_graph
+from uopc.ir.dag import pads_with_nothing
 from uopc.ir.kernel import load, param, store
 from uopc.ir.ops import ELEMENTWISE, Combine, Ops, Stage
 from uopc.ir.rewrite import Pattern, Rules, rewrite
@@ -89,8 +90,9 @@ class KernelBuilder:
             wide = dtypes.float64 if node.arg.op in (Ops.ADD, Ops.MUL) else dtypes.float32
             return sources[0].cast(promote(node.dtype, wide)) if node.dtype.is_float else sources[0]
         if item.loops is not None:
-            return UOp(Ops.FOLD, node.dtype, (item.loops, sources[0]), Combine(node.arg.op))
-        if item.inside is not sym.TRUE:
+            src = (item.loops, *sources, *node.src[len(sources) :])  # With its combiner, if any.
+            return UOp(Ops.FOLD, node.dtype, src, Combine(node.arg.op))
+        if item.inside is not sym.TRUE and not pads_with_nothing(node):
             fill = sources[1] if op is Ops.PAD else node.const_like(0)
             return sym.SIMPLIFY.step(item.inside.where(sources[0], fill))
         return sources[0]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from uopc.dtype import INDEX
 from uopc.ir import symbolic as sym
+from uopc.ir.combiner import combiner_of, terms_of
 from uopc.ir.dag import identity
 from uopc.ir.kernel import (
     Kernel,
@@ -25,7 +26,7 @@ from uopc.ir.kernel import (
     written_index,
 )
 from uopc.ir.ops import AxisType, Ops
-from uopc.ir.rewrite import Pattern, Rules, any_, rewrite, substitute
+from uopc.ir.rewrite import Pattern, Rules, rewrite, substitute
 from uopc.ir.uop import Dim, UOp, factors, toposort, upper
 
 _MASKS = Rules("guards")  # Turns masks into guards, so that loops skip what a mask hides.
@@ -61,7 +62,7 @@ def _order_loops(ast: UOp, block: UOp) -> UOp:
     if len(ranges) < 2 or block.op is Ops.STAGE:
         return ast
     if block.op is Ops.FOLD:
-        ordered = memory_order(ranges, [block.value])
+        ordered = memory_order(ranges, terms_of(block))
     else:
         ordered = _by_stride(ranges, written_index(block))
         # Whatever a nested block reads comes first, so that it is not computed twice.
@@ -97,19 +98,24 @@ def _split_a_divided_range(ast: UOp) -> UOp | None:
     return None
 
 
-@_MASKS.rule(Pattern(Ops.FOLD, any_(), Pattern(Ops.WHERE, name="value"), name="fold"))
-def bound_a_masked_reduction(fold: UOp, value: UOp) -> UOp:
+@_MASKS.rule(Pattern(Ops.FOLD, name="fold"))
+def bound_a_masked_reduction(fold: UOp) -> UOp:
     """A mask that only hides elements from the reduction becomes a bound on its loops."""
-    ranges, guards = own_ranges(fold), list(own_guards(fold))
-    while value.op is Ops.WHERE and value.if_false is identity(fold.arg.op, value.dtype):
-        conditions = sym.conjuncts(value.condition)
+    ranges, guards, terms = own_ranges(fold), list(own_guards(fold)), terms_of(fold)
+    combiner = combiner_of(fold)
+    hidden = combiner.identity if combiner else [identity(fold.arg.op, fold.value.dtype)]
+    while all(
+        term.op is Ops.WHERE and term.if_false is fill and term.condition is terms[0].condition
+        for term, fill in zip(terms, hidden, strict=True)
+    ):
+        conditions = sym.conjuncts(terms[0].condition)
         if not (bounds := [c for c in conditions if _is_bound(c, ranges)]):
             break
         guards += [bound.lhs for bound in bounds]
-        inner = _without_gates(value.if_true, bounds)
+        inner = _without_gates([term.if_true for term in terms], bounds)
         rest = sym.conjoin(*[condition for condition in conditions if condition not in bounds])
-        value = sym.SIMPLIFY.step(rest.where(inner, value.if_false))
-    return fold.with_inputs((make_loops(ranges, guards), value))
+        terms = [sym.SIMPLIFY.step(rest.where(*pair)) for pair in zip(inner, hidden, strict=True)]
+    return fold.with_inputs((make_loops(ranges, guards), *terms, *fold.src[1 + len(terms) :]))
 
 
 def _is_bound(condition: UOp, ranges: Collection[UOp]) -> bool:
@@ -121,16 +127,16 @@ def _is_bound(condition: UOp, ranges: Collection[UOp]) -> bool:
     return is_linear and any(isinstance(scales.get(rng), int) for rng in ranges)
 
 
-def _without_gates(value: UOp, bounds: Collection[UOp]) -> UOp:
+def _without_gates(values: Sequence[UOp], bounds: Collection[UOp]) -> list[UOp]:
     """Drops the bounds from loads' gates, where the loops' new guards make them redundant."""
     ungated = {}
-    for node in toposort([value]):
+    for node in toposort(values):
         if node.gate is not None and node.buffer.op is Ops.PARAM:
             buffer, index, gate = node.src
             read = sym.linear_form(index)[0].keys()
             kept = [c for c in sym.conjuncts(gate) if c not in bounds or not c.ranges <= read]
             ungated[node] = load(buffer, index, sym.conjoin(*kept))
-    return substitute([value], ungated)[0]
+    return substitute(values, ungated)
 
 
 def _bound_stages_by_their_readers(ast: UOp) -> UOp:
@@ -150,7 +156,9 @@ def _bound_stages_by_their_readers(ast: UOp) -> UOp:
                 shared = [guard for guard in mapped if shared is None or guard in shared]
         reach = stage.ranges | {counter}
         if bounds := [g for g in shared or () if counter in g.counters and g.counters <= reach]:
-            bounded = with_loops(stage, [counter], [*own_guards(stage), *bounds])
+            (value,) = _without_gates([stage.value], [guard < sym.ZERO for guard in bounds])
+            loops = make_loops([counter], [*own_guards(stage), *bounds])
+            bounded = stage.with_inputs((loops, value, stage.index))
             ast = substitute([ast], {stage: bounded})[0]
     return ast
 

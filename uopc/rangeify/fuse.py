@@ -17,8 +17,9 @@ from collections.abc import Collection, Sequence
 
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
+from uopc.ir.combiner import reduces_tuples, terms_of
 from uopc.ir.contraction import matmul_in_graph
-from uopc.ir.kernel import volume, widens_16_bit_float
+from uopc.ir.kernel import max_volume, ranges_in, volume, widens_16_bit_float
 from uopc.ir.ops import ELEMENTWISE, MOVEMENT, PARTIAL_WRITES, UNPADDED_MOVEMENT, AxisType, Ops
 from uopc.ir.uop import UOp, is_empty, toposort
 from uopc.params.fusion import FusionParams
@@ -69,10 +70,14 @@ class Fuser:
             reads = [(node.source, moved)] + ([(node.fill, SCALAR)] if op is Ops.PAD else [])
         elif op is Ops.REDUCE:
             axes, nest = node.arg.axes, draft.loops_around(point)
+            if reduces_tuples(node):  # The schedule moves the loop over the last axis inside.
+                nest = tuple([rng for rng in nest if rng is not point.at[-1]])
             sizes = [node.source.shape[axis] for axis in axes]
             loops, counters = draft.open_loops(sizes, AxisType.REDUCE, nest)
-            reads = [(node.source, point.with_axes(axes, counters))]
+            reads = [(term, point.with_axes(axes, counters)) for term in terms_of(node)]
             draft.reductions.append(node)
+            if reduces_tuples(node):
+                draft.tuple_loop = next(iter(ranges_in(loops)), None)
             if matmul_in_graph(node):
                 draft.matmuls.append(node)
                 draft.dequantising.update(self._costs.dequant_prologue(node))
@@ -108,7 +113,7 @@ class Fuser:
     def _cost_of_inlining(self, node: UOp, uses: Uses) -> tuple[float, str]:
         """What computing `node` at each use costs beyond computing it once, and why."""
         params = self._params
-        if node.op in _ALWAYS_INLINED or is_free(node):
+        if node.op in _ALWAYS_INLINED or is_free(node) or dag.pads_with_nothing(node):
             return 0, ""
         if params.reads_16_bit_floats and widens_16_bit_float(node):
             return 0, ""
@@ -142,21 +147,28 @@ class Fuser:
         nest, params = draft.loops_around(point), self._params
         if point.gate is not sym.TRUE:
             return "it has a reduction, and is read through padding or a concatenation"
+        if draft.tuple_loop is not None and draft.tuple_loop not in nest:
+            return "it has a reduction, and its reader is taken up by a reduction of tuples"
+        if reduces_tuples(node) and (draft.reductions or not draft.follows_the_rows_of(point)):
+            return "it has a reduction of tuples, which needs its reader's loops to itself"
         if len(draft.reductions) >= params.max_reductions:
             return f"the kernel that reads it has {params.max_reductions} reductions already"
-        if not all(map(self._costs.is_row_fusable, draft.matmuls)):
+        if not self._goes_by_rows(draft):
             return "it has a reduction, and its reader has a large matmul or a convolution"
         if not draft.sealed_loops.isdisjoint(nest):
             return "it has a reduction, and is read inside the loops of a matmul or a scan"
         shared = [rng for rng in nest if rng in draft.ranges]
         if nest != draft.ranges and self._starves_threads(draft, shared, node.source):
             return "inside its reader, its reduction would have too few rows to share among threads"
-        if matmul_in_graph(node) is None:
+        if (matmul := matmul_in_graph(node)) is None:
             return ""
         if len(draft.matmuls) >= params.max_matmuls:
             return f"the kernel that reads it has {params.max_matmuls} matmuls already"
-        if any(map(_is_ragged, toposort(point.at))):
+        divisions = [x for x in toposort(point.at) if x.op in (Ops.IDIV, Ops.MOD) and x.ranges]
+        if any(map(_is_ragged, divisions)):
             return "it has a matmul, and is read through a view that would break up its tiles"
+        if divisions and self._costs.is_too_large_to_store(dag.peel(matmul.lhs.value, MOVEMENT)[0]):
+            return "it has a matmul, and is read through a view that would break up its rows"
         if draft.outgrows_a_tile:
             return "it has a matmul, and too many operations follow to compile them for each tile"
         if len(draft.writes) > params.max_matmul_outputs:
@@ -165,19 +177,26 @@ class Fuser:
             other[:-1] == nest and other[-1].arg.type is not AxisType.REDUCE
             for other in draft.nests.values()
         )
-        in_output_loops = all(rng.arg.type is AxisType.LOOP for rng in nest)
+        in_output_loops = all(draft.is_outer(rng) and not rng.arg.ordered for rng in nest)
         alone = not draft.reductions and len(nest) == len(draft.ranges)
         covers = is_leaf_loop or nest == draft.ranges
         if not in_output_loops:
             return "it has a matmul, which could not be tiled inside its reader's reduction"
-        if not covers or not (alone or self._costs.is_row_fusable(node)):
+        if not covers or not (
+            alone or draft.tuple_loop in nest or self._costs.is_row_fusable(node)
+        ):
             return "it has a matmul, which could not be tiled beside its reader's other loops"
         return ""
+
+    def _goes_by_rows(self, draft: KernelDraft) -> bool:
+        """Whether its matmuls can run a few rows at a time. Those on a block of terms all can."""
+        return draft.tuple_loop is not None or all(map(self._costs.is_row_fusable, draft.matmuls))
 
     def _starves_threads(self, draft: KernelDraft, outer: Sequence[UOp], computed: UOp) -> bool:
         """Whether the work needs threads, and the `outer` loops are too short to give them any."""
         elements, params = max(sym.elements(computed.shape), volume(draft.ranges)), self._params
-        return volume(outer) < params.min_parallel_rows and elements > params.max_serial_elements
+        is_short = max_volume(outer) < params.min_parallel_rows
+        return is_short and elements > params.max_serial_elements
 
     def _stage(self, node: UOp, draft: KernelDraft, points: Collection[Point]) -> str | None:
         """Computes `node` a row at a time, inside the outer loops that all of its uses share.
@@ -191,21 +210,23 @@ class Fuser:
             return "its reader has too many reductions"
         if any(point.gate is not sym.TRUE for point in points):
             return "some of what is read lies outside it"
-        if not all(map(self._costs.is_row_fusable, draft.matmuls)):
+        if not self._goes_by_rows(draft):
             return "its reader's matmul is too large, or a convolution"
         reduction = self._costs.reduction.get(node)
-        if reduction is not None and not self._costs.is_row_fusable(reduction):
+        is_a_block = all(draft.tuple_loop in point.ranges for point in points)
+        if reduction is not None and not (is_a_block or self._costs.is_row_fusable(reduction)):
             return "its matmul is too large, or a convolution"
         feeds_a_matmul = any(not draft.sealed_loops.isdisjoint(p.ranges) for p in points)
-        if feeds_a_matmul and not self._costs.follows_a_row_fusable_matmul(node):
+        if feeds_a_matmul and not (is_a_block or self._costs.follows_a_row_fusable_matmul(node)):
             return "it feeds a matmul and does not follow a small one"
         if len(draft.matmuls) >= params.max_matmuls:
             return "its reader has too many matmuls"
-        if sum(volume(draft.loops_around(point)) for point in points) <= sym.elements(node.shape):
+        is_huge = self._costs.is_too_large_to_store(node)
+        reads = sum(volume(draft.loops_around(point)) for point in points)
+        if reads <= sym.elements(node.shape) and not is_huge:
             return ""  # Nothing would be read twice.
         first = next(iter(points)).at
-        for depth in range(len(draft.ranges), -1, -1):
-            nest = draft.ranges[:depth]
+        for nest in draft.row_nests():
             axes = tuple(
                 axis
                 for axis, index in enumerate(first)
@@ -220,7 +241,7 @@ class Fuser:
             return "what is read again is not a row"  # A stage would also fix the layout.
         if self._starves_threads(draft, nest, node if reduction is None else reduction.source):
             return "there are too few rows to share among threads"
-        if row * node.dtype.itemsize > params.max_stage_bytes:
+        if row * node.dtype.itemsize > params.max_stage_bytes and not is_huge:
             return f"a row has more than {params.max_stage_bytes >> 10} KiB"
         sizes = [node.shape[axis] for axis in axes]
         loops, counters = draft.open_loops(sizes, AxisType.LOOP, nest)
@@ -290,9 +311,7 @@ def _reuse(uses: Uses, times: float) -> str:
     return f"its reader would compute each element {round(times, 1):g} times"
 
 
-def _is_ragged(index: UOp) -> bool:
-    """Whether it is a division that no split of a loop will remove."""
-    if index.op not in (Ops.IDIV, Ops.MOD) or not index.ranges:
-        return False
-    weights, offset = sym.terms(index.lhs)
+def _is_ragged(division: UOp) -> bool:
+    """Whether no split of a loop will remove it."""
+    weights, offset = sym.terms(division.lhs)
     return bool(offset) or any(term.op is Ops.VAR or not term.counters for term in weights)

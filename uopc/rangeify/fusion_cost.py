@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 
 from uopc.dtype import INDEX
 from uopc.ir.contraction import matmul_in_graph
-from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, Ops
+from uopc.ir.dag import pads_with_nothing, peel
+from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, MOVEMENT, Ops
 from uopc.ir.symbolic import elements, typical
-from uopc.ir.uop import UOp
+from uopc.ir.uop import UOp, is_fixed, upper
 from uopc.params.fusion import CPU_FUSION, FusionParams
 
 # These two keep the analysis linear in the size of the graph.
@@ -107,10 +108,35 @@ class FusionCosts:
         )
         is_small = rhs // batch * reduction.dtype.itemsize <= params.small_operand_bytes
         rows, thinnest = lhs // batch // depth, min(depth, rhs // batch // depth)
-        return is_small or batch > 1 or (thinnest <= params.thin_matmul and 2 * thinnest <= rows)
+        if is_small or batch > 1 or (thinnest <= params.thin_matmul and 2 * thinnest <= rows):
+            return True
+        lhs_value = peel(matmul.lhs.value, MOVEMENT)[0]
+        return self.is_too_large_to_store(reduction) or self.is_too_large_to_store(lhs_value)
+
+    def is_too_large_to_store(self, node: UOp) -> bool:
+        """Whether it follows a thin matmul whose result is huge, or can grow with two sizes.
+
+        Such a value, as are the scores of long attention, is staged even where that is slower.
+        """
+        return any(map(self._has_a_huge_result, self._unstored_producers(node)))
+
+    def _has_a_huge_result(self, node: UOp) -> bool:
+        if (matmul := matmul_in_graph(node)) is None or matmul.is_convolution:
+            return False
+        rows, columns, depth = (
+            tuple([node.source.shape[axis] for axis in axes])
+            for axes in (*matmul.free_axes, matmul.summed)
+        )
+        count = upper if not (is_fixed(rows) or is_fixed(columns)) else typical
+        nbytes = math.prod(map(count, node.shape)) * node.dtype.itemsize
+        params = self._params
+        return elements(depth) <= params.max_staged_depth and nbytes > params.max_stored_bytes
+
+    def _unstored_producers(self, node: UOp) -> list[UOp]:
+        return [part for part in self._producers[node] or () if part not in self._stored]
 
     def follows_a_row_fusable_matmul(self, node: UOp) -> bool:
-        behind = [part for part in self._producers[node] or () if part not in self._stored]
+        behind = self._unstored_producers(node)
         return any(matmul_in_graph(part) and self.is_row_fusable(part) for part in behind)
 
     def dequant_prologue(self, reduction: UOp) -> Collection[UOp]:
@@ -130,7 +156,9 @@ class FusionCosts:
                 continue
             if node.op is Ops.PARAM or node in self._stored:
                 sources.add(node)
-            elif node.op in _DEQUANT_OPS and len(prologue) < _MAX_PRODUCERS:
+            elif len(prologue) < _MAX_PRODUCERS and (
+                node.op in _DEQUANT_OPS or pads_with_nothing(node)
+            ):
                 prologue.add(node)
                 waiting += node.src
             else:

@@ -65,6 +65,7 @@ class KernelDraft:
     matmuls: list[UOp] = field(default_factory=list)
     dequantising: set[UOp] = field(default_factory=set)  # The prologues of its matmuls.
     sealed_loops: set[UOp] = field(default_factory=set)  # A matmul's or a scan's: none go inside.
+    tuple_loop: UOp | None = None  # Of its reduction of tuples. To the terms it is an outer loop.
     work: float = 0
     elementwise_ops: int = 0
 
@@ -82,9 +83,25 @@ class KernelDraft:
     def ranges(self) -> tuple[UOp, ...]:
         return ranges_in(self.loops)
 
+    def is_outer(self, rng: UOp) -> bool:
+        return rng.arg.type is not AxisType.REDUCE or rng is self.tuple_loop
+
+    def row_nests(self) -> list[tuple[UOp, ...]]:
+        """The nests of loops in which a row may be staged, the deepest first."""
+        nests = [self.ranges[:depth] for depth in range(len(self.ranges), -1, -1)]
+        return nests if self.tuple_loop is None else [self.nests[self.tuple_loop], *nests]
+
+    def follows_the_rows_of(self, point: Point) -> bool:
+        """Whether the innermost output loop runs along the last axis of `point`, and no other."""
+        *rows, column = point.at
+        is_innermost = column is sym.ZERO or column in self.ranges[-1:]
+        is_whole = self.loops_around(point) == self.ranges
+        return is_innermost and is_whole and column not in Point(tuple(rows)).ranges
+
     def loops_around(self, point: Point) -> tuple[UOp, ...]:
         """The loops that are open where `point` is evaluated."""
-        return max((self.nests[rng] for rng in point.ranges), key=len, default=())
+        around = {outer for rng in point.ranges for outer in self.nests[rng]}
+        return tuple(sorted(around, key=lambda rng: rng.arg.id))
 
     def open_loops(
         self, sizes: Sequence[Dim], kind: AxisType = AxisType.LOOP, nest: tuple[UOp, ...] = (),

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from uopc.codegen.cpu.access import ALL_LANES, CpuAccess, vector_axis
 from uopc.codegen.decompose import scan_op
 from uopc.codegen.loops import Bounds, Carried
-from uopc.codegen.lower import Write, own_unrolled
-from uopc.codegen.scope import InMemory, InRegisters, Position, Scope, positions
+from uopc.codegen.lower import State, Write, own_unrolled
+from uopc.codegen.scope import BlockResult, InMemory, Position, Scope, positions
 from uopc.codegen.ssa import SsaKernel, SsaOp, SsaValue
-from uopc.dtype import dtypes
+from uopc.dtype import DType, dtypes
 from uopc.ir import symbolic as sym
+from uopc.ir.combiner import combiner_of, terms_of
 from uopc.ir.contraction import contraction_in_kernel
 from uopc.ir.kernel import Kernel, is_one_to_one, own_guards, own_ranges, size_of, volume
 from uopc.ir.ops import AxisType, Ops
@@ -27,7 +29,7 @@ class CpuLowering(CpuAccess):
         self._threaded = [rng for rng in kernel.order if rng.arg.type is AxisType.THREAD]
         self._borders = _find_borders(kernel)
         self._paired = {block for block in kernel.blocks if _adds_in_pairs(kernel, block)}
-        self._scratch_offsets: dict[UOp, Dim] = {}
+        self._scratch_offsets: dict[tuple[UOp, int], Dim] = {}  # By block and member.
         self._scratch_bytes: Dim = 0
 
     def lower(self, name: str) -> SsaKernel:
@@ -69,6 +71,13 @@ class CpuLowering(CpuAccess):
         lane = self.kernel.vector_axis_of(block)
         return lane if lane in block.ranges else None
 
+    def _has_lanes(self, fold: UOp, member: int) -> bool:
+        """Whether an accumulator is a vector. In a tuple, one may be the same for every lane."""
+        if (lane := self._output_lane(fold)) is None or (combiner := combiner_of(fold)) is None:
+            return True
+        terms = [terms_of(fold)[other] for other in combiner.inputs_of(member)]
+        return any(lane in node.counters for node in (*terms, *own_guards(fold)))
+
     def output_writes(self, scope: Scope) -> dict[UOp, list[Write]]:
         sink = self.kernel.ast
         writes: dict[UOp, list[Write]] = {store: [] for store in sink.stores}
@@ -79,57 +88,74 @@ class CpuLowering(CpuAccess):
                     self.prefetch(store, scope, at)
         return writes
 
-    def identity(self, block: UOp, op: Ops) -> SsaValue:
+    def _lanes(self, block: UOp) -> int:
         lanes = 1 if (lane := self.kernel.vector_axis_of(block)) is None else size_of(lane)
-        lanes //= 2 if block in self._paired else 1
-        return self.emit.broadcast(super().identity(block, op), lanes)
+        return lanes // 2 if block in self._paired else lanes
+
+    def initial_state(self, fold: UOp) -> State:
+        return self._with_lanes(fold, super().initial_state(fold))
+
+    def _with_lanes(self, fold: UOp, state: State) -> State:
+        return [
+            self.emit.broadcast(value, self._lanes(fold) if self._has_lanes(fold, member) else 1)
+            for member, value in enumerate(state)
+        ]
 
     def accumulate(
-        self, fold: UOp, accumulator: SsaValue, mask: SsaValue, scope: Scope, at: Position
-    ) -> SsaValue:
+        self, fold: UOp, state: State, mask: SsaValue, scope: Scope, at: Position
+    ) -> State:
         if fold not in self._paired:
-            return super().accumulate(fold, accumulator, mask, scope, at)
-        emit, lanes = self.emit, 2 * accumulator.lanes
+            return self._with_lanes(fold, super().accumulate(fold, state, mask, scope, at))
+        emit, lanes = self.emit, 2 * self._lanes(fold)
         terms = self.value(fold.value, scope, at)
         terms = emit.broadcast(emit.alu(Ops.WHERE, mask, terms, emit.const(0, fold.dtype)), lanes)
         even, odd = (emit.shuffle(terms, range(first, lanes, 2)) for first in (0, 1))
-        return emit.alu(Ops.ADD, accumulator, emit.alu(Ops.ADD, even, odd))
+        return self.merge(fold, state, [emit.alu(Ops.ADD, even, odd)])
 
-    def combine(self, fold: UOp, accumulators: Sequence[SsaValue]) -> SsaValue:
-        result = super().combine(fold, accumulators)
-        is_across_lanes = self._output_lane(fold) is None
-        return self.emit.reduce_lanes(fold.arg.op, result) if is_across_lanes else result
+    def combine(self, fold: UOp, states: Sequence[State]) -> State:
+        result = super().combine(fold, states)
+        if self._output_lane(fold) is not None:
+            return result
+        return self.emit.reduce_lanes(functools.partial(self.merge, fold), result)
 
-    def lower_fold(self, fold: UOp, home: Scope) -> InRegisters | InMemory:
-        emit, loops = self.emit, self.loops_of(fold)
+    def lower_fold(self, fold: UOp, home: Scope) -> BlockResult:
+        loops, lane = self.loops_of(fold), self._output_lane(fold)
 
-        def reduced(loops: Sequence[UOp], scope: Scope) -> list[tuple[Position, SsaValue]]:
+        def reduced(loops: Sequence[UOp], scope: Scope) -> list[tuple[Position, State]]:
             outputs = self._live_outputs(fold, scope)
             return list(zip(outputs, self.reduce(fold, loops, scope, outputs), strict=True))
 
         depth = max((i + 1 for i, rng in enumerate(loops) if rng in fold.ranges), default=0)
         if not depth:
-            return {tuple(at.values()): value for at, value in reduced(loops, home)}
+            return {tuple(at.values()): self.finish(fold, x) for at, x in reduced(loops, home)}
 
         # A loop over results runs inside the reduction, so the accumulators have to be in memory.
-        memory = self._allocate(fold, home, row=1)
-        slot = memory.locate(sym.ZERO)
-        self._fill(memory, self.identity(fold, fold.arg.op), home)
+        members = []
+        for member, start in enumerate(super().initial_state(fold)):
+            outer = [rng for rng in self.kernel.spanned_by(fold) if rng is not lane]
+            inner = [lane] if lane is not None and self._has_lanes(fold, member) else []
+            layout = StageLayout(outer, 1, inner, start.dtype.itemsize, CACHE_LINE_BYTES)
+            members.append(self._allocate((fold, member), layout, start.dtype, home))
+            self._fill(members[-1], start, home)
+        slots = [memory.locate(sym.ZERO) for memory in members]
 
         def body(scope: Scope, carried: Carried) -> Carried:
             for at, part in reduced(loops[depth:], scope):
-                updated = emit.alu(fold.arg.op, self.read(slot, scope, at, pinned=True), part)
-                self.write(slot, scope, Write(at, updated, emit.true))
+                state = [self.read(slot, scope, at, pinned=True) for slot in slots]
+                for slot, value in zip(slots, self.merge(fold, state, part), strict=True):
+                    where = {rng: at[rng] for rng in self.unrolled_in(slot.offset)}
+                    self.write(slot, scope, Write(where, value, self.emit.true))
             return carried
 
         self.nest(loops[:depth], self.guards_of(fold), home, [], body)
-        return memory._replace(pointer=self._scratch_pointer(fold, home))
+        return [self._published(memory, home) for memory in members]
 
     def fold_value(self, fold: UOp, scope: Scope, at: Position) -> SsaValue:
         """Moves lanes about if the reader's vector axis is not the fold's."""
         result = self.result(fold, scope)
-        if isinstance(result, InMemory):
-            return self.read(result.locate(sym.ZERO), scope, at)
+        if not isinstance(result, dict):
+            assert isinstance(result, list)
+            return self.finish(fold, [self.read(x.locate(sym.ZERO), scope, at) for x in result])
         emit, held, wanted = self.emit, self._output_lane(fold), vector_axis(at)
 
         def pick(at: Position) -> SsaValue:
@@ -149,7 +175,10 @@ class CpuLowering(CpuAccess):
                 row += -row % line
             if not isinstance(row, int) or row * itemsize % CPU.aliasing_bytes == 0:
                 row = odd_multiple(row, line)
-        memory = self._allocate(stage, home, row)
+        inner = [] if (lane := self._output_lane(stage)) is None else [lane]
+        outer = [rng for rng in self.kernel.spanned_by(stage) if rng is not lane]
+        layout = StageLayout(outer, row, inner, itemsize, CACHE_LINE_BYTES)
+        memory = self._allocate((stage, 0), layout, stage.dtype, home)
         to = memory.locate(stage.index)
         # If no two iterations write the same element, those past a tail may as well be written.
         guards = () if is_one_to_one(stage.index) else own_guards(stage)
@@ -168,24 +197,29 @@ class CpuLowering(CpuAccess):
                     self.write(to, scope, Write(at, value, self.mask(guards, scope, at)))
             return accumulators
 
-        initial = [self.identity(stage, scan) for _ in scanned] if scan else []
+        initial = (
+            [self.emit.broadcast(self.identity(stage, scan), self._lanes(stage))] if scan else []
+        )
+        initial *= len(scanned)
         self.nest(self.loops_of(stage), self.guards_of(stage), home, initial, body)
-        return memory._replace(pointer=self._scratch_pointer(stage, home))
+        return self._published(memory, home)
 
-    def _allocate(self, block: UOp, home: Scope, row: Dim) -> InMemory:
+    def _allocate(
+        self, owner: tuple[UOp, int], layout: StageLayout, dtype: DType, home: Scope
+    ) -> InMemory:
         """The copies of a block in the segments of a peeled loop share their memory."""
-        inner = [] if (lane := self._output_lane(block)) is None else [lane]
-        outer = [rng for rng in self.kernel.spanned_by(block) if rng is not lane]
-        layout = StageLayout(outer, row, inner, block.dtype.itemsize, CACHE_LINE_BYTES)
-        if block not in self._scratch_offsets:
-            self._scratch_offsets[block] = self._scratch_bytes
+        if owner not in self._scratch_offsets:
+            self._scratch_offsets[owner] = self._scratch_bytes
             self._scratch_bytes = sym.as_dim(self._scratch_bytes + layout.nbytes + CACHE_LINE_BYTES)
-        return InMemory(self._scratch_pointer(block, home), layout)
+        offset = self.size(self._scratch_offsets[owner])
+        return InMemory(self.emit.append(home.region, SsaOp.SCRATCH, dtype, 1, (offset,)), layout)
 
-    def _scratch_pointer(self, block: UOp, home: Scope) -> SsaValue:
+    def _published(self, memory: InMemory, home: Scope) -> InMemory:
         """Readers get a new pointer after the writing loops, so no load is hoisted above those."""
-        offset = self.size(self._scratch_offsets[block])
-        return self.emit.append(home.region, SsaOp.SCRATCH, block.dtype, 1, (offset,))
+        old = memory.pointer
+        return memory._replace(
+            pointer=self.emit.append(home.region, SsaOp.SCRATCH, old.dtype, 1, old.src)
+        )
 
     def _fill(self, memory: InMemory, value: SsaValue, home: Scope) -> None:
         emit, lanes = self.emit, CACHE_LINE_BYTES // value.dtype.itemsize

@@ -1,10 +1,12 @@
 """Instructions that only the CPU's vectors need: shuffles, and transposes made of them."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from uopc.codegen.ssa import Emitter, SsaOp, SsaValue
 from uopc.ir.ops import Ops
 
+Merge = Callable[[list[SsaValue], list[SsaValue]], list[SsaValue]]
 CHUNK_BYTES = 16  # Every instruction set has cheap shuffles within each 128 bits of a register.
 
 
@@ -26,16 +28,14 @@ class VectorEmitter(Emitter):
             return self.extract(x if lanes[0] < x.lanes else y, lanes[0] % x.lanes)
         return self.pure(SsaOp.SHUFFLE, x.dtype, len(lanes), (x, y), tuple(lanes))
 
-    def reduce_lanes(self, op: Ops, x: SsaValue) -> SsaValue:
-        """Reduces a vector to a scalar by halving it."""
+    def reduce_lanes(self, merge: Merge, vectors: list[SsaValue]) -> list[SsaValue]:
+        """Reduces a tuple of vectors to one of scalars, by halving them."""
         odd = []
-        while x.lanes > 1:
-            half = x.lanes // 2
-            odd += [self.extract(x, x.lanes - 1)] if x.lanes % 2 else []
-            x = self.alu(op, self.shuffle(x, range(half)), self.shuffle(x, range(half, 2 * half)))
-        for rest in odd:
-            x = self.alu(op, x, rest)
-        return x
+        while (lanes := vectors[0].lanes) > 1:
+            odd += [[self.extract(x, lanes - 1) for x in vectors]] if lanes % 2 else []
+            halves = range(lanes // 2), range(lanes // 2, lanes // 2 * 2)
+            vectors = merge(*[[self.shuffle(x, half) for x in vectors] for half in halves])
+        return functools.reduce(merge, odd, vectors)
 
     def from_chunks(self, chunks: Sequence[SsaValue]) -> list[SsaValue]:
         """Transposes a short vector per lane into vectors of their first, second, ... elements."""

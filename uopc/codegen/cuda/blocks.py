@@ -11,7 +11,7 @@ from typing import NamedTuple
 from uopc.codegen.cuda.tensor_cores import TensorCoreLowering
 from uopc.codegen.decompose import scan_op
 from uopc.codegen.loops import MIN_PARTIAL_SUM, Body, Carried
-from uopc.codegen.lower import Write
+from uopc.codegen.lower import State, Write
 from uopc.codegen.scope import InMemory, InRegisters, Position, Scope, positions
 from uopc.codegen.ssa import Region, SsaKernel, SsaOp, SsaValue
 from uopc.dtype import INDEX, VOID
@@ -35,8 +35,8 @@ _REGISTER_BYTES = 4
 
 
 class AcrossThreads(NamedTuple):
-    reduced: SsaValue  # Over all the threads.
-    prefix: SsaValue  # Over the threads up to and including this one.
+    reduced: State  # Over all the threads.
+    prefix: State  # Over the threads up to and including this one.
 
 
 class CudaLowering(TensorCoreLowering):
@@ -93,53 +93,70 @@ class CudaLowering(TensorCoreLowering):
         assert fold.ranges.isdisjoint(loops), "on a GPU, accumulators are always in registers"
         if any(rng.arg.fragment for rng in own_ranges(fold)):
             outputs, values = self.reduce_on_tensor_cores(fold, home)
+            states = [[value] for value in values]
         else:
-            values = self.reduce(fold, loops, home, outputs)
-        results = zip(outputs, self._across_threads(fold, fold.arg.op, values, home), strict=True)
-        return {tuple(at.values()): result.reduced for at, result in results}
+            states = self.reduce(fold, loops, home, outputs)
+        results = zip(outputs, self._across_threads(fold, states, home), strict=True)
+        return {tuple(at.values()): self.finish(fold, result.reduced) for at, result in results}
 
     def fold_value(self, fold: UOp, scope: Scope, at: Position) -> SsaValue:
         result = self.result(fold, scope)
         assert isinstance(result, dict)
         return result[tuple(at.values())]
 
-    def _across_threads(
-        self, block: UOp, op: Ops, values: list[SsaValue], scope: Scope
-    ) -> list[AcrossThreads]:
+    def _across_threads(self, block: UOp, states: list[State], scope: Scope) -> list[AcrossThreads]:
         """Combines over a block's G axes: within a warp by shuffles, then through shared memory."""
-        emit, threads, region, dtype = self.emit, self.kernel.threads, scope.region, block.dtype
+        emit, region, merge = self.emit, scope.region, functools.partial(self.merge, block)
+
+        def prefixed(is_later: SsaValue, earlier: State, prefix: State) -> State:
+            pairs = zip(merge(earlier, prefix), prefix, strict=True)
+            return [emit.alu(Ops.WHERE, is_later, *pair) for pair in pairs]
+
         bits = self.kernel.bits_of(own_ranges(block))
-        results = [AcrossThreads(value, value) for value in values]
+        results = [AcrossThreads(state, state) for state in states]
         for bit in [bit for bit in bits if bit < WARP_BITS]:
             is_later = emit.alu(Ops.CMPLT, emit.const(0), self.thread_bits([bit]))
             for i, (reduced, prefix) in enumerate(results):
-                other = emit.append(region, SsaOp.WARP_SHUFFLE, dtype, 1, (reduced,), 1 << bit)
-                prefix = emit.alu(Ops.WHERE, is_later, emit.alu(op, other, prefix), prefix)
-                results[i] = AcrossThreads(emit.alu(op, reduced, other), prefix)
+                other = [
+                    emit.append(region, SsaOp.WARP_SHUFFLE, x.dtype, 1, (x,), 1 << bit)
+                    for x in reduced
+                ]
+                results[i] = AcrossThreads(merge(reduced, other), prefixed(is_later, other, prefix))
         if not (warp_bits := [bit for bit in bits if bit >= WARP_BITS]):
             return results
         own_warp = self.thread_bits(warp_bits)
-        first = emit.alu(Ops.SUB, self.thread, own_warp)
         warps = sorted(map(sum, itertools.product(*[(0, 1 << bit) for bit in warp_bits])))
-        at_once = self.kernel.exchange_bytes // (threads * dtype.itemsize)
-        for start in range(0, len(results), at_once):
-            batch = list(enumerate(results[start : start + at_once]))
+        by_member = zip(*[result.reduced for result in results], strict=True)
+        exchanged = [self._exchange(values, own_warp, warps, region) for values in by_member]
+        for i, (_, prefix) in enumerate(results):
+            parts = [[member[i][warp] for member in exchanged] for warp in warps]
+            for warp, part in zip(warps, parts, strict=True):
+                prefix = prefixed(emit.alu(Ops.CMPLT, emit.const(warp), own_warp), part, prefix)
+            results[i] = AcrossThreads(functools.reduce(merge, parts), prefix)
+        return results
+
+    def _exchange(
+        self, values: Sequence[SsaValue], own_warp: SsaValue, warps: Sequence[int], region: Region
+    ) -> list[dict[int, SsaValue]]:
+        """Each value as this thread's counterpart in each of the `warps` has it."""
+        emit, threads, dtype = self.emit, self.kernel.threads, values[0].dtype
+        first = emit.alu(Ops.SUB, self.thread, own_warp)
+        at_once, found = self.kernel.exchange_bytes // (threads * dtype.itemsize), []
+        for start in range(0, len(values), at_once):
+            batch = values[start : start + at_once]
             pointer = emit.append(region, SsaOp.SHARED, dtype, 1, (), 0)
             self._barrier(region)
-            for i, (reduced, _) in batch:
+            for i, value in enumerate(batch):
                 address = emit.address(pointer, emit.add_constant(self.thread, i * threads))
-                emit.store(region, address, reduced)
+                emit.store(region, address, value)
             self._barrier(region)
-            for i, (_, prefix) in batch:
-                parts = []
-                for warp in warps:
-                    address = emit.address(pointer, emit.add_constant(first, i * threads + warp))
-                    parts.append(emit.append(region, SsaOp.LOAD, dtype, 1, (address,)))
-                    is_later = emit.alu(Ops.CMPLT, emit.const(warp), own_warp)
-                    prefix = emit.alu(Ops.WHERE, is_later, emit.alu(op, parts[-1], prefix), prefix)
-                reduced = functools.reduce(functools.partial(emit.alu, op), parts)
-                results[start + i] = AcrossThreads(reduced, prefix)
-        return results
+            for i in range(len(batch)):
+                offsets = {warp: emit.add_constant(first, i * threads + warp) for warp in warps}
+                found.append({
+                    warp: emit.append(region, SsaOp.LOAD, dtype, 1, (emit.address(pointer, at),))
+                    for warp, at in offsets.items()
+                })  # fmt: skip
+        return found
 
     def lower_stage(self, stage: UOp, home: Scope) -> InMemory:
         for earlier in blocks_before(stage):  # They may read what this stage overwrites.
@@ -183,13 +200,13 @@ class CudaLowering(TensorCoreLowering):
             writes, accumulators = self.writes(stage, stage.value, scope), list(carried)
             if scan is not None:
                 terms = [
-                    emit.alu(Ops.WHERE, self.mask(guards, scope, write.at), write.value, identity)
+                    [emit.alu(Ops.WHERE, self.mask(guards, scope, write.at), write.value, identity)]
                     for write, identity in zip(writes, initial, strict=True)
                 ]
-                for i, scanned in enumerate(self._across_threads(stage, scan, terms, scope)):
-                    value = emit.alu(scan, accumulators[i], scanned.prefix)
+                for i, scanned in enumerate(self._across_threads(stage, terms, scope)):
+                    value = emit.alu(scan, accumulators[i], *scanned.prefix)
                     writes[i] = writes[i]._replace(value=value)
-                    accumulators[i] = emit.alu(scan, accumulators[i], scanned.reduced)
+                    accumulators[i] = emit.alu(scan, accumulators[i], *scanned.reduced)
             self.write_all(to, scope, writes)
             return accumulators
 

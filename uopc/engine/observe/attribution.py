@@ -185,7 +185,7 @@ def _origins_of(signature: GraphSignature, running: Origin) -> tuple[Origin, ...
 def _plain_name(node: UOp) -> str:
     """An op name for a UOp whose origin has none."""
     if node.op is Ops.REDUCE:
-        return "product" if matmul_in_graph(node) else _REDUCTION_NAMES[node.arg.op]
+        return "product" if matmul_in_graph(node) else _REDUCTION_NAMES.get(node.arg.op, "reduce")
     return "copy" if node.op in MOVEMENT or not node.src else node.op.name.lower()
 
 

@@ -20,6 +20,7 @@ from uopc.engine.table import Table
 from uopc.errors import NanError
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
+from uopc.ir.combiner import terms_of
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.uop import UOp, const, is_fixed
 from uopc.runtime.devices import AnyMemory, copy_from_address, on_host
@@ -112,7 +113,10 @@ def _blame(node: UOp, sources: Sequence[UOp], own: int) -> UOp:
         return _where_nan(node, _NONE, _GIVEN)
     if op is Ops.EMPTY:
         return dag.expand(const(_GIVEN, _BLAME), shape)
-    if op is Ops.CONST:  # An operation's own NaN is blamed on the node that chooses it.
+    if op in (
+        Ops.CONST,
+        Ops.MEMBER,
+    ):  # A constant NaN is blamed on the node that chooses it.
         return _NONE
     if op is Ops.PAD:
         return dag.pad(sources[0], dag.pad_offsets(node), shape, sources[1])
@@ -130,14 +134,18 @@ def _blame(node: UOp, sources: Sequence[UOp], own: int) -> UOp:
         combine = node.arg.op and Ops.MAX
         inherited = dag.scatter(sources[0], sources[1], node.index, node.arg.axis, combine)
     elif op is Ops.REDUCE:
-        inherited = dag.reduce(sources[0], Ops.MAX, node.arg.axes)
+        inherited = dag.reduce(_worst(sources[: len(terms_of(node))]), Ops.MAX, node.arg.axes)
     elif op is Ops.SCAN:
         inherited = dag.scan(sources[0], Ops.MAX, node.arg.axis)
     elif op is Ops.WHERE:
         inherited = node.condition.where(sources[1], sources[2])
     else:
-        inherited = functools.reduce(lambda a, b: a.alu(Ops.MAX, b), sources)
+        inherited = _worst(sources)
     return _where_nan(node, inherited, own)
+
+
+def _worst(blames: Sequence[UOp]) -> UOp:
+    return functools.reduce(lambda a, b: a.alu(Ops.MAX, b), blames)
 
 
 def _where_nan(value: UOp, inherited: UOp, own: int) -> UOp:

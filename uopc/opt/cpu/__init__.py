@@ -19,6 +19,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+from uopc.ir.combiner import reduces_tuples
 from uopc.ir.kernel import Kernel, own_ranges
 from uopc.ir.uop import UOp
 from uopc.opt.builder import ScheduleBuilder, ids
@@ -82,7 +83,8 @@ def _within_code_budget(
                 schedule_gemm(builder, gemms[0], tile)
             else:
                 schedule_chain(builder, gemms, tile)
-                vectorize_nested(builder, [axis for b in gemms for axis in ids(own_ranges(b))])
+                done = [*gemms, *filter(reduces_tuples, kernel.blocks)]
+                vectorize_nested(builder, [axis for b in done for axis in ids(own_ranges(b))])
         if (size := estimate_code_size(builder.kernel, target)) <= CPU.code_budget:
             return builder.scheduler
         too_large.setdefault(size, builder.scheduler)

@@ -13,13 +13,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from uopc.ir.combiner import reduces_tuples
 from uopc.ir.kernel import body_of, own_guards, own_ranges, size_of, stride, volume
-from uopc.ir.ops import Ops
+from uopc.ir.ops import AxisType, Ops
 from uopc.ir.opts import OptOps
 from uopc.ir.uop import UOp
 from uopc.opt.builder import ScheduleBuilder, ids
 from uopc.opt.cpu.register_tile import RegisterTile, TileOperand, tiles_for, unrolls_to_transpose
-from uopc.opt.queries import ceil_div
+from uopc.opt.queries import ceil_div, reads_block
 from uopc.params.cpu import CPU
 from uopc.target import PAGE_BYTES
 
@@ -81,7 +82,7 @@ def schedule_gemm(builder: ScheduleBuilder, block: UOp, tile: RegisterTile) -> N
         batch_bytes = volume(broadcast.value.ranges) * block.dtype.itemsize // batch_count
         at_once = batch_bytes // split.row_tasks <= CPU.max_pack_bytes and not k_blocks
         for level in builder.live([panels if at_once else None, *rows, in_panel])[:1]:
-            _pack(builder, broadcast, k_loops, level)
+            _pack(builder, broadcast, k_loops, level, has_lanes=False)
     # If windows overlap from one iteration to the next, their shared loads would crowd registers.
     if all(broadcast.strides[rng] != broadcast.strides[innermost_k] for rng, _ in tile.rows):
         _unroll_reduction(builder, k_loops, tile.cycles)
@@ -146,13 +147,19 @@ def _partition(
     return min(splits, key=cycles)
 
 
-def _pack(builder: ScheduleBuilder, operand: TileOperand, k_loops: list[int], level: int) -> None:
+def _pack(
+    builder: ScheduleBuilder, operand: TileOperand, k_loops: list[int], level: int,
+    has_lanes: bool = True,
+) -> None:  # fmt: skip
     """Copies what the loops from `level` inwards read of an operand, and schedules the copy."""
-    if operand.load is None or not builder.live(k_loops):
+    if operand.load is None or reads_block(operand.load) or not builder.live(k_loops):
         return
     buffer = operand.load.buffer  # Opts have rebuilt the load since, so it is looked up again.
     loads = [node for node in builder.scheduler.bufs if node.op is Ops.LOAD]
     loads = [n for n in loads if n.buffer is buffer and set(k_loops).intersection(ids(n.ranges))]
+    if len(loads) > 1:  # Both operands come from one buffer, as in `x @ x.T`.
+        fold = next(b for b in builder.kernel.blocks if set(k_loops) & set(ids(own_ranges(b))))
+        loads = [n for n in loads if (builder.kernel.vector_axis_of(fold) in n.ranges) == has_lanes]
     if len(loads) != 1 or (stage := builder.stage(loads[0], level)) is None:
         return
     lane, loops = builder.kernel.vector_axis_of(stage), builder.loops_of(stage)
@@ -225,6 +232,9 @@ def schedule_chain(builder: ScheduleBuilder, gemms: Sequence[UOp], main: Registe
         builder.thread(batches, CPU.tasks_per_thread * target.threads)
         builder.thread(rows, tasks)
 
+    for fold in filter(reduces_tuples, kernel.blocks):
+        rows = _share_blocks(builder, ids(own_ranges(fold)), rows)
+
     for block, tile in tiles.items():
         vector, k_loops, run = tile.vector, ids(own_ranges(block)), CPU.transpose_run
         if reusing := [n for n in builder.live(rows) if n not in ids(vector.value.ranges)]:
@@ -238,3 +248,21 @@ def schedule_chain(builder: ScheduleBuilder, gemms: Sequence[UOp], main: Registe
             _unroll_reduction(builder, k_loops, tile.cycles)
         if (inner := builder.find(k_loops[-1])) is not None:
             _prefetch(builder, builder.kernel.owners[inner], vector)
+
+
+def _share_blocks(builder: ScheduleBuilder, blocks: list[int], rows: list[int]) -> list[int]:
+    """Moves the loop over a chain's blocks outwards, so that many rows use each while it is cached.
+
+    Returns the loops over rows that are now inside it.
+    """
+    kernel, inside, fitting = builder.kernel, list[int](), CPU.tiles_per_block
+    in_loop = [b for b in kernel.blocks if not set(blocks).isdisjoint(ids(b.ranges))]
+    outputs = [rng for rng in own_ranges(kernel.ast) if rng.arg.type is AxisType.LOOP]
+    columns = ids(rng for rng in outputs if not all(rng in block.ranges for block in in_loop))
+    for axis in reversed(builder.live(rows)):
+        outer, inner = builder.tile(axis, fitting) if fitting > 1 else (axis, None)
+        inside[:0], fitting = builder.live([inner]), fitting // builder.size(inner)
+        if outer is not None:
+            break
+    builder.reorder([*blocks, *inside, *columns])
+    return inside

@@ -13,8 +13,18 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from uopc.dtype import dtypes
+from uopc.ir.combiner import reduces_tuples
 from uopc.ir.contraction import contraction_in_kernel
-from uopc.ir.kernel import Kernel, length_of, own_guards, own_ranges, size_of, stride, volume
+from uopc.ir.kernel import (
+    Kernel,
+    body_of,
+    length_of,
+    own_guards,
+    own_ranges,
+    size_of,
+    stride,
+    volume,
+)
 from uopc.ir.ops import AxisType, Ops
 from uopc.ir.symbolic import next_power_of_2
 from uopc.ir.uop import UOp, toposort
@@ -143,6 +153,7 @@ def tiles_for(kernel: Kernel, block: UOp, target: Target) -> Iterator[RegisterTi
     lhs, rhs = gemm_operands(kernel, block)
     # Other blocks need lanes along their own axes. Only GEMMs over the same results can share.
     others = [b for b in kernel.blocks[:-1] if block not in toposort([b]) or b.op is Ops.FOLD]
+    others = [b for b in others if not (reduces_tuples(b) and block in body_of(b))]
     others = [b for b in others if b.ranges != block.ranges or not gemm_operands(kernel, b)]
     for vector, broadcast in (rhs, lhs), (lhs, rhs):
         for axis in reversed(vector.free_axes):

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from uopc.ir.combiner import reduces_tuples
 from uopc.ir.gpu_layout import VECTOR_BYTES, is_thread, overwritable_by
 from uopc.ir.kernel import Kernel, length_of, own_ranges, size_of, volume, written_index
 from uopc.ir.ops import AxisType, Ops
@@ -127,6 +128,8 @@ def schedule_reduce(builder: ScheduleBuilder, group: RowGroup) -> None:
 def _parallelize_nest(builder: ScheduleBuilder, block: UOp, threads: int, is_chain: bool) -> None:
     """Vectorises a loop nest, and spreads it over the threads that enclosing nests do not use."""
     if not (loops := [rng for rng in builder.loops_of(block) if rng.arg.type in PLAIN_LOOPS]):
+        return
+    if reduces_tuples(block):  # Its terms are loop nests, which need the threads.
         return
     free_threads = max(threads // volume(filter(is_thread, iteration_space(block))), 1)
     access = _main_access(block)

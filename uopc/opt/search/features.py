@@ -27,7 +27,7 @@ from uopc.ir.kernel import (
 )
 from uopc.ir.ops import ELEMENTARY, ELEMENTWISE, AxisType, Ops
 from uopc.ir.uop import UOp
-from uopc.opt.queries import ceil_div, iteration_space
+from uopc.opt.queries import ceil_div, is_address_term, iteration_space
 from uopc.opt.scheduler import Scheduler
 from uopc.opt.transforms.cpu import scratch_bytes
 from uopc.params.cpu import CPU
@@ -164,7 +164,7 @@ class _EventCounter:
                 counts["masked"] += count * (node.gate is not None)
                 operand_registers = min(operand_registers or each, each)
                 work += each
-            elif node.op in ELEMENTWISE and node.op is not Ops.AFFINE and node is not fused_mul:
+            elif node.op in ELEMENTWISE and not is_address_term(node) and node is not fused_mul:
                 each = copies(node.ranges, node.dtype.itemsize or 4)
                 each *= _ELEMENTARY_OPS if node.op in ELEMENTARY else 1 + (node.dtype is INDEX)
                 counts["arithmetic"] += times(node.ranges) * each

@@ -6,6 +6,7 @@ A variable named `block` is a loop nest of the IR (SINK, FOLD or STAGE). CUDA's 
 from collections.abc import Sequence
 
 from uopc.ir import symbolic as sym
+from uopc.ir.combiner import terms_of
 from uopc.ir.gpu_layout import SEQUENTIAL, VECTOR_BYTES, is_aligned, is_thread, map_to_threads
 from uopc.ir.kernel import (
     Kernel,
@@ -61,7 +62,7 @@ def can_be_global(kernel: Kernel, rng: UOp) -> bool:
 
 
 def registers_per_accumulator(fold: UOp) -> int:
-    return max(fold.dtype.itemsize // _REGISTER_BYTES, 1)
+    return sum(max(term.dtype.itemsize // _REGISTER_BYTES, 1) for term in terms_of(fold))
 
 
 def check_limits(kernel: Kernel, target: Target) -> None:

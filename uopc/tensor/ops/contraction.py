@@ -15,10 +15,7 @@ from uopc.ir.uop import Dim, Shape, UOp, const
 from uopc.tensor.ops.base import T, needs_grad
 
 Labels: TypeAlias = tuple[Hashable, ...]
-
-# Under a causal mask, a term counts only if its index on KEY is at most its index on QUERY, plus
-# the number of keys that are `earlier` than the first query.
-QUERY, KEY = "query", "key"
+Mask: TypeAlias = Callable[[Labels, Shape], UOp]  # Where terms count, from `index_along`.
 
 
 def _aligned(x: UOp, labels: Labels, order: Sequence[Hashable], shape: Shape) -> UOp:
@@ -36,18 +33,13 @@ def index_along(label: Hashable, labels: Sequence[Hashable], shape: Shape) -> UO
     return _aligned(dag.iota(shape[labels.index(label)]), (label,), labels, shape)
 
 
-def causal_mask(labels: Sequence[Hashable], shape: Shape, earlier: Dim = 0) -> UOp:
-    queries = index_along(QUERY, labels, shape)
-    return index_along(KEY, labels, shape) <= (queries if earlier == 0 else queries + earlier)
-
-
 def contraction(
-    a: UOp, left: Labels, b: UOp, right: Labels, out: Labels, shape: Shape, causal: bool = False,
-    earlier: Dim = 0, visible: Callable[[Labels, Shape], UOp] | None = None,
+    a: UOp, left: Labels, b: UOp, right: Labels, out: Labels, shape: Shape,
+    visible: Mask | None = None,
 ) -> UOp:  # fmt: skip
     """Sums `a * b` into the axes `out` of `shape`. Axes of size 1 broadcast, or are summed into.
 
-    `left` and `right` label the axes of `a` and `b`. `visible` masks the terms, by `index_along`.
+    `left` and `right` label the axes of `a` and `b`.
     """
     axes = zip(left + right, a.shape + b.shape, strict=True)
     sizes: dict[Hashable, Dim] = {}
@@ -58,8 +50,6 @@ def contraction(
     order = kept + [label for label in sizes if label not in kept]
     whole = tuple([sizes[label] for label in order])
     terms = _aligned(a, left, order, whole) * _aligned(b, right, order, whole)
-    if causal and KEY in sizes:
-        terms = causal_mask(order, whole, earlier).where(terms, 0)
     if visible is not None and (mask := visible(tuple(order), whole)).shape:
         terms = mask.where(terms, 0)
     summed = dag.reduce(terms, Ops.ADD, range(len(kept), len(order)))
@@ -68,19 +58,17 @@ def contraction(
 
 
 def contract(
-    a: T, left: Labels, b: T, right: Labels, out: Labels, shape: Shape, causal: bool = False,
-    earlier: Dim = 0,
-) -> T:  # fmt: skip
+    a: T, left: Labels, b: T, right: Labels, out: Labels, shape: Shape, visible: Mask | None = None
+) -> T:
     """`contraction` of two tensors of one type. Each gradient is another contraction."""
-    mask = causal, earlier
 
     def rule(grad: T, _: T, a: T, b: T) -> list[T | None]:
         return [
-            contract(grad, out, b, right, left, a.shape, *mask) if needs_grad(a) else None,
-            contract(a, left, grad, out, right, b.shape, *mask) if needs_grad(b) else None,
+            contract(grad, out, b, right, left, a.shape, visible) if needs_grad(a) else None,
+            contract(a, left, grad, out, right, b.shape, visible) if needs_grad(b) else None,
         ]
 
-    return a._apply(lambda a, b: contraction(a, left, b, right, out, shape, *mask), rule, b)
+    return a._apply(lambda a, b: contraction(a, left, b, right, out, shape, visible), rule, b)
 
 
 def batch_labels(count: int) -> Labels:
