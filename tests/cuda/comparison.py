@@ -11,7 +11,7 @@ from tools import cuda_emulator as emulator
 from uopc.codegen.cpu import lower, render, symbol_for
 from uopc.codegen.cuda import render_cuda
 from uopc.dtype import INDEX, dtypes, from_bfloat16_bits, storage_type, to_bfloat16_bits, to_bits
-from uopc.ir.kernel import length_of
+from uopc.ir.symbolic import evaluate
 from uopc.opt import Scheduler, Target
 from uopc.runtime.cpu.llvm import Library, compile_object
 from uopc.runtime.cuda import nvrtc
@@ -54,18 +54,19 @@ def any_bits(dtype, count, rng):
 def reference(kernel, values):
     """The inputs, the scalars, and the buffers as the CPU leaves them."""
     rng = np.random.default_rng(0)
-    inputs = [values(buffer.dtype, length_of(buffer), rng) for buffer in kernel.params]
     scalars = [
         var.high - (var.high - var.low) // 3
         if var.dtype is INDEX
         else to_bits(0.25 if var.dtype.is_float else 3, var.dtype)
         for var in kernel.scalars
     ]
+    numbers = dict(zip(kernel.scalars, scalars, strict=True))
+    inputs = [values(x.dtype, evaluate(x.shape[0], numbers), rng) for x in kernel.params]
     program, arrays = lower(kernel), [array.copy() for array in inputs]
     symbol = symbol_for(program.name)
     library = Library(compile_object(render(program), Target.cpu()), [symbol])
     table = np.array([array.ctypes.data for array in arrays] + scalars, np.int64)
-    scratch = np.zeros(program.scratch_bytes + 64, np.uint8)
+    scratch = np.zeros(evaluate(program.scratch_bytes, numbers) + 64, np.uint8)
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
     signature(library.address(symbol))(table.ctypes.data, 0, scratch.ctypes.data)
     return inputs, scalars, arrays
@@ -82,7 +83,9 @@ def check(scheduler, values=plain_values, tolerance=None):
     kernel = scheduler.get_optimized_ast()
     inputs, scalars, expected = reference(kernel.unscheduled, values)
     cuda, arrays = render_cuda(kernel, scheduler.target), [array.copy() for array in inputs]
-    emulate(cuda, arrays, scalars)
+    numbers = dict(zip(kernel.unscheduled.scalars, scalars, strict=True))
+    grid, scratch = evaluate(cuda.grid[0], numbers), evaluate(cuda.scratch_bytes, numbers)
+    emulate(cuda._replace(grid=(grid, 1, 1), scratch_bytes=scratch), arrays, scalars)
     sums = kernel.reduces
     for buffer, got, wanted in zip(kernel.unscheduled.params, arrays, expected, strict=True):
         if buffer.dtype is dtypes.bfloat16:

@@ -91,6 +91,8 @@ SMALL = {
     "sort": lambda: E(3, 4).argsort(1),
     "symbolic softmax": lambda: E(6, 90)[:, : some(90)].softmax(1),
     "symbolic product": lambda: E(70, 24)[: some(70)] @ E(24, 16),
+    "symbolic attention in blocks": lambda: in_blocks(lambda: attention(some(30), 8)),
+    "symbolic convolution": lambda: E(2, 3, some(12), 9).conv2d(E(8, 3, 3, 3), padding=1),
     "symbolic sum": lambda: (lambda n: E(16, 50)[:, :n] @ E(50, 16)[:n])(some(50)),
 }
 

@@ -6,7 +6,7 @@ A variable named `block` is a loop nest of the IR (SINK, FOLD or STAGE). CUDA's 
 from collections.abc import Sequence
 
 from uopc.ir import symbolic as sym
-from uopc.ir.combiner import terms_of
+from uopc.ir.combiner import reduces_tuples, terms_of
 from uopc.ir.gpu_layout import SEQUENTIAL, VECTOR_BYTES, is_aligned, is_thread, map_to_threads
 from uopc.ir.kernel import (
     Kernel,
@@ -53,7 +53,8 @@ def can_be_global(kernel: Kernel, rng: UOp) -> bool:
         if block.ranges.isdisjoint(inside):
             hoisted += work
         else:
-            inside.update(own_ranges(block))
+            # The terms of a tuple that do not read `rng` are shared, if threads run along it.
+            inside.update(() if reduces_tuples(block) else own_ranges(block))
             per_iteration += work
     is_small_grid = volume(kernel.grid) < GPU.small_grid_blocks
     ratio = GPU.small_grid_recompute_ratio if is_small_grid else GPU.recompute_ratio
