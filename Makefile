@@ -68,6 +68,7 @@ lint: $(VENV)/has-lint $(VENV)/has-llm $(VENV)/has-onnx
 bench: $(VENV)/has-bench
 	$(BIN)/python -m bench
 	$(BIN)/python -m bench.overhead
+	$(BIN)/python -m bench.symbolic
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -95,7 +95,7 @@ def transformer(batch: int, tokens: int, width: int, heads: int, layers: int) ->
     block: list[Shape] = [*[(width, width)] * 4, (4 * width, width), (width, 4 * width)]
 
     def by_head(x: Any) -> Any:
-        return x.reshape(batch, tokens, heads, -1).transpose(1, 2)
+        return x.reshape(*x.shape[:2], heads, -1).transpose(1, 2)
 
     def model(ops: Operations, weights: list[Any], x: Any) -> Any:
         for start in range(0, layers * len(block), len(block)):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from uopc.codegen.expressions import ExpressionLowering
-from uopc.codegen.scope import Scope
+from uopc.codegen.scope import Scope, TailOffset
 from uopc.codegen.ssa import SsaValue
 from uopc.ir import symbolic as sym
 from uopc.ir.kernel import max_volume, trip_count
@@ -22,7 +22,7 @@ MIN_PARTIAL_SUM = 128  # Iterations. Fewer gain too little accuracy to be worth 
 class LoopSegment(NamedTuple):
     start: SsaValue
     stop: SsaValue
-    facts: dict[UOp, int | None]  # The `GuardFact.tail_offset` of each guard that it decides.
+    facts: dict[UOp, TailOffset]  # The `GuardFact.tail_offset` of each guard that it decides.
 
 
 class GuardTerms(NamedTuple):
@@ -90,7 +90,7 @@ class LoopLowering(ExpressionLowering):
                 return start, stop
             return emit.alu(Ops.MAX, start, self.value(first, scope, {})), stop
 
-        proved: dict[UOp, int | None] = {}
+        proved: dict[UOp, TailOffset] = {}
         tails: list[GuardTerms] = []
         for terms in _linear_in(loop, guards, scope):  # Skip where it fails for every `inner`.
             start, stop = narrowed(start, stop, terms, sym.least(terms.inner))
@@ -113,6 +113,10 @@ class LoopLowering(ExpressionLowering):
             if offset + tails[0].inner.low >= 0:  # The tail is empty.
                 return [LoopSegment(start, stop, in_middle)]
             in_tail = proved | {tails[0].guard: offset}
+        elif len(peeled) == len(tails) == 1 and _is_one_iteration(terms := tails[0]):
+            # Unlike the tail's counter, its start is known outside the loops, and so are its masks.
+            parts = [(last, terms.weight), (self.value(terms.outer, scope, {}), 1)]
+            in_tail = proved | {terms.guard: emit.weighted_sum(parts)}
         head, middle = LoopSegment(start, first, proved), LoopSegment(first, last, in_middle)
         return [head, middle, LoopSegment(last, stop, in_tail)]
 
@@ -130,12 +134,17 @@ def _linear_in(loop: UOp, guards: Sequence[UOp], scope: Scope) -> list[GuardTerm
     return found
 
 
+def _is_one_iteration(terms: GuardTerms) -> bool:
+    """Whether its tail is."""
+    return terms.inner.high - terms.inner.low < terms.weight
+
+
 def _tail_offset(terms: GuardTerms) -> int | None:
     """The value of `weight * loop + outer` in the tail, if that is constant.
 
     It is if the tail is one iteration, and outer loops move the guard by multiples of `weight`.
     """
     (weights, offset), weight, inner = sym.terms(terms.outer), terms.weight, terms.inner
-    if inner.high - inner.low >= weight or any(other % weight for other in weights.values()):
+    if not _is_one_iteration(terms) or any(other % weight for other in weights.values()):
         return None
     return (offset + inner.high) % weight - inner.high

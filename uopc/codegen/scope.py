@@ -14,6 +14,7 @@ from uopc.ir.symbolic import is_within
 from uopc.ir.uop import Dim, UOp
 
 Position = dict[UOp, int]  # An index along each unrolled axis: one copy of the unrolled code.
+TailOffset = int | SsaValue | None
 InRegisters = dict[tuple[int, ...], SsaValue]  # A FOLD's results, by the values of a Position.
 
 
@@ -51,7 +52,9 @@ class GuardFact(NamedTuple):
     """What the bounds of a loop segment prove about a guard."""
 
     region: Region  # The segment's body.
-    tail_offset: int | None  # None: the guard holds. Else the sum of all but its unrolled terms.
+    # None if the guard holds. Else it holds for the least of its unrolled terms, and this is the
+    # sum of the others.
+    tail_offset: TailOffset
 
 
 @dataclass(eq=False, slots=True)
@@ -67,7 +70,7 @@ class Scope:
     results: dict[UOp, BlockResult] = field(default_factory=dict)  # Of blocks run here.
 
     def enter(
-        self, loop: UOp, counter: SsaValue, region: Region, facts: dict[UOp, int | None]
+        self, loop: UOp, counter: SsaValue, region: Region, facts: dict[UOp, TailOffset]
     ) -> Scope:
         known = self.facts | {guard: GuardFact(region, offset) for guard, offset in facts.items()}
         return Scope(region, self, loop, self.counters | {loop: counter}, known)

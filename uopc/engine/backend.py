@@ -16,6 +16,7 @@ from uopc import settings
 from uopc.engine.dynamic import formula_of
 from uopc.ir.kernel import Kernel
 from uopc.ir.uop import upper
+from uopc.opt.cpu.threads import threads_worth_waking
 from uopc.runtime.cpu import llvm
 from uopc.runtime.cpu.launch import CpuLaunch, CpuLaunchList
 from uopc.runtime.cpu.roofline import Roofline, measure_roofline
@@ -93,9 +94,9 @@ class CpuBackend(Backend):
         from uopc.codegen.cpu import lower, render, symbol_for
 
         ssa = lower(kernel, converts_float16(self.target))
-        entry = EntryPoint(
-            symbol_for(ssa.name), (upper(ssa.tasks),), (), 0, formula_of(ssa.scratch_bytes)
-        )
+        threads = threads_worth_waking(kernel.unscheduled) if ssa.tasks != 1 else 1
+        scratch, most = formula_of(ssa.scratch_bytes), formula_of(threads)
+        entry = EntryPoint(symbol_for(ssa.name), (upper(ssa.tasks),), (), 0, scratch, most)
         return RenderedKernel(ssa.name, render(ssa), entry)
 
     def compiler_version(self) -> str:
@@ -111,8 +112,8 @@ class CpuBackend(Backend):
     def load(self, code: bytes, entry: EntryPoint) -> Launcher:
         library, (tasks,) = llvm.Library(code, [entry.symbol]), entry.grid
         assert isinstance(tasks, int)
-        symbol, scratch = entry.symbol, entry.scratch_bytes
-        return lambda arguments: CpuLaunch(library.address(symbol), tasks, scratch, arguments)
+        symbol, scratch, most = entry.symbol, entry.scratch_bytes, entry.most_threads
+        return lambda arguments: CpuLaunch(library.address(symbol), tasks, scratch, arguments, most)
 
     def launch_list(self, steps: Sequence[Any], first_write: int = 0) -> LaunchList:
         return CpuLaunchList(steps, self.target.threads, first_write)

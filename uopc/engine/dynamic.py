@@ -24,13 +24,13 @@ def own_plans() -> int:
 
 
 def hint_for(value: int) -> int:
-    """Rounds up to 25, 33, 49, 65 and so on, so that runs on similar data share cached kernels.
+    """Rounds to 23, 31, 47, 63 and so on, so that runs on similar data share cached kernels.
 
     These are odd, so that a search checks the tails of loops, and no stride looks aligned.
     """
-    value = max(value - 1, _MIN_HINT)
+    value = max(value, _MIN_HINT)
     unit = 1 << (value.bit_length() - 2)
-    return -(-value // unit) * unit + 1
+    return -(-value // unit) * unit - 1
 
 
 def varying_size(name: str, value: int, low: int = 1, high: int = MAX_SIZE) -> UOp:

@@ -47,6 +47,10 @@ class ScheduleBuilder:
     def volume(self, axes: Iterable[int]) -> int:
         return math.prod(map(self.size, axes))
 
+    def certain_volume(self, axes: Iterable[int]) -> int:
+        """Without the symbolic axes, which may have a single iteration at run time."""
+        return self.volume(axis for axis in axes if not self.is_symbolic(axis))
+
     def live(self, axes: Iterable[int | None]) -> list[int]:
         """Leaves out the axes that have disappeared."""
         return [axis for axis in axes if axis is not None and self.size(axis) > 1]

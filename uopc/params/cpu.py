@@ -18,6 +18,8 @@ class CpuParams:
     task_work: int = 40_000  # The least for a task, so a second thread pays from twice this.
     task_cycles: int = 6000  # Less is not worth waking a thread for.
     short_symbolic_axis: int = 32  # An estimate up to this cannot be relied on to fill the threads.
+    planned_growth: int = 256  # A kernel with symbolic sizes has tasks for this much more work.
+    contraction_flops_per_work: int = 32
 
     # The cost model of a GEMM's register tile (`register_tile.py`).
     max_tile_rows: int = 12  # Even where the registers would hold more.
@@ -26,6 +28,7 @@ class CpuParams:
     fma_latency: float = 4.5  # With some slack: a tile that only just covers the latency stalls.
     load_cycles: float = 0.65
     l2_line_cycles: float = 2.0  # To bring one cache line from L2.
+    symbolic_load_margin: float = 1.25  # Else symbolic rows get low tiles, for their shorter tails.
     # plus these overheads, which tell apart tiles that have the same bottleneck.
     loop_cycles: float = 0.1
     lines_per_extra_cycle: int = 20
@@ -42,10 +45,8 @@ class CpuParams:
     scattered_result_cycles: float = 3.0  # For a result that is accessed lane by lane.
 
     scalar_convert_penalty: float = 1.0  # A narrow broadcast operand is widened scalar by scalar.
-    symbolic_lanes_penalty: float = 0.25  # Lanes past the run-time size are idle.
     guarded_lanes_penalty: float = 1.0  # A guard of the reduction depends on the lane,
     guarded_rows_penalty: float = 0.5  # or on the row.
-    masked_tail_factor: float = 1.08  # The last of a symbolic number of rows need masked loads.
     l1_ways: int = 6  # Rows that one set of L1 holds. Its other ways go to the vector operand.
     evicted_row_penalty: float = 0.04  # For each row beyond those.
     max_transposed_lanes: int = 32  # Each lane walks its own row, and more outrun the prefetchers.

@@ -32,6 +32,7 @@ class EntryPoint(NamedTuple):
     block: tuple[int, ...] = ()
     shared_bytes: int = 0
     scratch_bytes: Formula = 0  # For the whole grid on a GPU, and for each thread on a CPU.
+    most_threads: Formula = 1  # That its work is worth, on a CPU.
 
 
 class LaunchList(Protocol):

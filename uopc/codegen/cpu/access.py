@@ -14,7 +14,7 @@ from uopc.dtype import INDEX, DType, dtypes
 from uopc.ir import symbolic as sym
 from uopc.ir.kernel import Kernel, exact_stride, length_of, own_guards, own_ranges, size_of, stride
 from uopc.ir.ops import Ops
-from uopc.ir.uop import UOp
+from uopc.ir.uop import Dim, UOp
 from uopc.params.cpu import CPU
 from uopc.target import CACHE_LINE_BYTES
 
@@ -36,6 +36,8 @@ class CpuAccess(BlockLowering):
 
     def elementwise(self, node: UOp, src: list[SsaValue], dtype: DType) -> SsaValue:
         if max([value.lanes for value in src]) > 1:
+            if node.op is Ops.CMPLT and node.rhs is sym.ZERO:
+                return self.emit.is_negative(src[0])
             dtype = self._vector_index_type if node.dtype is INDEX else dtype
             for i, source in enumerate(node.src):
                 if source.dtype is INDEX and node.op is not Ops.CAST:
@@ -49,17 +51,16 @@ class CpuAccess(BlockLowering):
             if scope.proves(guard):
                 continue
             weights, offset = sym.terms(guard)
-            if (fact := scope.facts.get(guard)) and fact.tail_offset is not None:
+            terms: list[tuple[SsaValue, int]] = []
+            if (fact := scope.facts.get(guard)) and (tail := fact.tail_offset) is not None:
                 weights = {t: weight for t, weight in weights.items() if self.unrolled_in(t)}
-                offset = fact.tail_offset
-            terms = []
+                offset, terms = (tail, []) if isinstance(tail, int) else (0, [(tail, 1)])
             for term, weight in weights.items():
                 if all(rng in at or rng in scope.counters for rng in term.counters):
                     terms.append((self.value(term, scope, at), weight))
                 else:
                     offset += sym.least(sym.mul(term, weight))
-            value = emit.weighted_sum(terms, offset)
-            mask = emit.alu(Ops.AND, mask, emit.alu(Ops.CMPLT, value, emit.const(0, value.dtype)))
+            mask = emit.alu(Ops.AND, mask, emit.is_negative(emit.weighted_sum(terms, offset)))
         return mask
 
     def guards_on(self, node: UOp) -> list[UOp]:
@@ -82,11 +83,32 @@ class CpuAccess(BlockLowering):
         borders = [] if gate is None else [part.source for part in sym.conjuncts(gate) if part.src]
         regions = [scope.facts[guard].region for guard in guards + borders if guard in scope.facts]
         within = max(regions, key=lambda region: region.depth, default=None)
-        mask: SsaValue | None = None
-        if gate is not None or not all(map(scope.proves, guards)):
-            passes = self.emit.true if gate is None else self.value(gate, scope, at)
-            mask = self.emit.alu(Ops.AND, self.mask(guards, scope, at), passes)
+        if gate is None and all(map(scope.proves, guards)):
+            return self.read(source, scope, at, None, within, pinned)
+        if gate is None and (found := self._row_in_a_tail(source.offset, guards, scope, at)):
+            # A row past the end reads the first row instead, whose address is found only once.
+            emit, (guard, row, spacing) = self.emit, found
+            distance = self.size(sym.product([spacing, at[row]]))
+            distance = emit.alu(Ops.WHERE, self.mask([guard], scope, at), distance, emit.const(0))
+            source = source._replace(pointer=emit.address(source.pointer, distance))
+            at, guards = at | {row: 0}, [other for other in guards if other is not guard]
+        passes = self.emit.true if gate is None else self.value(gate, scope, at)
+        mask = self.emit.alu(Ops.AND, self.mask(guards, scope, at), passes)
         return self.read(source, scope, at, mask, within, pinned)
+
+    def _row_in_a_tail(
+        self, index: UOp, guards: Sequence[UOp], scope: Scope, at: Position
+    ) -> tuple[UOp, UOp, Dim] | None:
+        """A guard that cuts one unrolled axis short at run time, the axis, and its stride."""
+        for guard in guards:
+            fact, (row, *others) = scope.facts.get(guard), self.unrolled_in(guard)
+            if fact is None or not isinstance(fact.tail_offset, SsaValue) or others:
+                continue
+            is_alone = all(row not in other.counters for other in guards if other is not guard)
+            is_a_row = at[row] != ALL_LANES and sym.weights_of(guard).get(row, 0) > 0
+            if is_alone and is_a_row and (spacing := exact_stride(index, row)) is not None:
+                return guard, row, spacing
+        return None
 
     def prefetch(self, access: UOp, scope: Scope, at: Position) -> None:
         """Prefetches ahead of a LOAD or a STORE, if its loop asks for it and streams through it."""
@@ -143,6 +165,12 @@ class CpuAccess(BlockLowering):
                 backwards = range(lanes - 1, -1, -1)
                 masks = [emit.shuffle(each, backwards) for each in masks]
                 return emit.shuffle(fetch(offset_at({lane: lanes - 1}), lanes, *masks), backwards)
+            if (
+                lane_stride
+                and mask.op is not Ops.CONST
+                and 0 < lane_stride <= CPU.max_shuffled_stride
+            ):
+                return self._read_strided(fetch, offset_at({lane: 0}), lanes, lane_stride, mask)
             if lane_stride and mask.op is Ops.CONST:
                 if is_unmasked and (chunking := _contiguous_chunks(index, at, lanes, dtype)):
                     width, strides = chunking  # Load a chunk per lane, and transpose them.
@@ -152,7 +180,7 @@ class CpuAccess(BlockLowering):
                     chunks = [fetch(emit.add_constant(start, first), width) for start in starts]
                     return emit.from_chunks(chunks)[element - first]
                 if mask.constant and 0 < lane_stride <= CPU.max_shuffled_stride:
-                    return self._read_strided(fetch, offset_at({lane: 0}), lanes, lane_stride)
+                    return self._read_strided(fetch, offset_at({lane: 0}), lanes, lane_stride, mask)
                 return emit.build([
                     fetch(offset_at({lane: i}), 1) if wanted else emit.const(0, dtype)
                     for i, wanted in enumerate(emit.broadcast(mask, lanes).per_lane())
@@ -164,13 +192,22 @@ class CpuAccess(BlockLowering):
         return emit.alu(Ops.WHERE, mask, fetch(offset, offset.lanes), emit.const(0, dtype))
 
     def _read_strided(
-        self, fetch: Callable[[SsaValue, int], SsaValue], start: SsaValue, lanes: int, stride: int
-    ) -> SsaValue:
+        self, fetch: Callable[..., SsaValue], start: SsaValue, lanes: int, stride: int,
+        mask: SsaValue,
+    ) -> SsaValue:  # fmt: skip
         """Two overlapping loads that span the lanes exactly, and a shuffle."""
-        span, half = (lanes - 1) * stride + 1, max(-(-lanes * stride // 2), 2)
-        low, high = fetch(start, half), fetch(self.emit.add_constant(start, span - half), half)
+        emit, span, half = self.emit, (lanes - 1) * stride + 1, max(-(-lanes * stride // 2), 2)
+        nothing, parts = emit.const(False, dtypes.bool, lanes), []
+        for first in 0, span - half:
+            wanted = [lanes if i % stride else i // stride for i in range(first, first + half)]
+            masks = (
+                []
+                if mask.constant
+                else [emit.shuffle(emit.broadcast(mask, lanes), wanted, nothing)]
+            )
+            parts.append(fetch(emit.add_constant(start, first), half, *masks))
         picks = [i if i < half else i + 2 * half - span for i in range(0, span, stride)]
-        return self.emit.shuffle(low, picks, high)
+        return emit.shuffle(parts[0], picks, parts[1])
 
     def _store(
         self, to: Location, scope: Scope, at: Position, value: SsaValue, mask: SsaValue

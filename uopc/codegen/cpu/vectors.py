@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from uopc.codegen.ssa import Emitter, SsaOp, SsaValue
+from uopc.dtype import dtypes
 from uopc.ir.ops import Ops
 
 Merge = Callable[[list[SsaValue], list[SsaValue]], list[SsaValue]]
@@ -20,6 +21,22 @@ class VectorEmitter(Emitter):
         if mask.op is Ops.CONST or mask.lanes == 1:
             return mask
         return self.alu(Ops.XOR, mask, self.alu(Ops.CMPLT, self.task(), self.const(0)))
+
+    def is_negative(self, index: SsaValue) -> SsaValue:
+        """If its lanes differ by small constants, compares 32-bit ones, which halves the work."""
+        if index.dtype is dtypes.int64 and index.op is Ops.ADD:
+            shared, steps = index.src
+            if shared.op is SsaOp.BROADCAST and steps.op is Ops.CONST:
+                low, high = min(steps.per_lane()), max(steps.per_lane()) + 1
+                if dtypes.int32.min <= low and high <= dtypes.int32.max:
+                    bound = self.alu(Ops.SUB, self.const(0), shared.src[0])
+                    bound = self.alu(
+                        Ops.MAX, self.alu(Ops.MIN, bound, self.const(high)), self.const(low)
+                    )
+                    return self.alu(
+                        Ops.CMPLT, *[self.cast(x, dtypes.int32) for x in (steps, bound)]
+                    )
+        return self.alu(Ops.CMPLT, index, self.const(0, index.dtype))
 
     def shuffle(self, x: SsaValue, lanes: Sequence[int], y: SsaValue | None = None) -> SsaValue:
         """Picks `lanes` from `x`, or from `x` and `y` concatenated."""

@@ -17,9 +17,11 @@ from uopc.ir.combiner import reduces_tuples
 from uopc.ir.kernel import body_of, own_guards, own_ranges, size_of, stride, volume
 from uopc.ir.ops import AxisType, Ops
 from uopc.ir.opts import OptOps
+from uopc.ir.symbolic import next_power_of_2
 from uopc.ir.uop import UOp
 from uopc.opt.builder import ScheduleBuilder, ids
 from uopc.opt.cpu.register_tile import RegisterTile, TileOperand, tiles_for, unrolls_to_transpose
+from uopc.opt.cpu.threads import growth
 from uopc.opt.queries import ceil_div, reads_block
 from uopc.params.cpu import CPU
 from uopc.target import PAGE_BYTES
@@ -63,7 +65,9 @@ def schedule_gemm(builder: ScheduleBuilder, block: UOp, tile: RegisterTile) -> N
 
     # Panels and threads.
     packs_rows = broadcast.is_far_apart and builder.size(columns) > CPU.pack_reuse
-    split = _partition(builder, tile, columns, batch_count, row_tiles, max_panel, packs_rows)
+    split = _partition(
+        builder, tile, columns, builder.certain_volume(batches), row_tiles, max_panel, packs_rows
+    )
     panels, in_panel = builder.tile(columns, split.panel)
     builder.reorder([*batches, panels, *k_blocks, *rows, in_panel, *k_loops])
     if split.is_threaded:
@@ -99,7 +103,9 @@ def _block_reduction(builder: ScheduleBuilder, loops: list[int]) -> tuple[list[i
     for n in reversed(range(len(loops))):
         if (depth := builder.volume(loops[n:])) > CPU.block_slack * CPU.block_depth:
             blocks = ceil_div(depth, CPU.block_depth)
-            outer, inner = builder.tile(loops[n], ceil_div(builder.size(loops[n]), blocks))
+            length = ceil_div(builder.size(loops[n]), blocks)
+            length = next_power_of_2(length) if builder.is_symbolic(loops[n]) else length
+            outer, inner = builder.tile(loops[n], length)
             return builder.live([*loops[:n], outer]), builder.live([inner, *loops[n + 1 :]])
     return [], loops
 
@@ -117,17 +123,22 @@ def _partition(
 ) -> WorkSplit:  # fmt: skip
     """Picks the quickest split. More tasks balance better, but each one packs for itself."""
     threads, columns = builder.target.threads, builder.size(column_axis)
-    if threads == 1 or tile.cycles < CPU.min_threaded_tasks * CPU.task_cycles:
+    if (
+        threads == 1
+        or tile.cycles * growth(builder.kernel) < CPU.min_threaded_tasks * CPU.task_cycles
+    ):
         return WorkSplit(ceil_div(columns, ceil_div(columns, max_panel)), 1, 1, is_threaded=False)
     row_elements = volume(tile.broadcast.value.ranges)
     packing = tile.vector.packing_cycles(tile.lane_axis)
     if column_axis != tile.lane_axis.arg.id:  # It is pre-packed, but each task still fetches it.
         packing *= CPU.stream_cycles / CPU.copy_cycles
 
+    task_overhead = CPU.task_overhead_cycles / math.sqrt(growth(builder.kernel))
+
     def cycles(split: WorkSplit) -> float:
         panel, column_tasks, row_tasks, _ = split
         panels, tasks = ceil_div(columns, panel), batches * column_tasks * row_tasks
-        total = tile.cycles + packing * (row_tasks - 1) + tasks * CPU.task_overhead_cycles
+        total = tile.cycles + packing * (row_tasks - 1) + tasks * task_overhead
         row_packing = CPU.row_pack_cycles * column_tasks * packs_rows
         total += row_elements * (CPU.stream_cycles * panels + row_packing)
         longest = total / batches * ceil_div(row_tiles, row_tasks) / row_tiles
@@ -225,10 +236,12 @@ def schedule_chain(builder: ScheduleBuilder, gemms: Sequence[UOp], main: Registe
         if rng.arg.id in rows:  # Fewer rows than lanes, as vectors run along the widest axis.
             builder.split(OptOps.UPCAST, rng.arg.id, min(count, *(n - 1 for n in lanes.values())))
 
-    if target.threads > 1 and main.cycles > CPU.task_cycles:
+    if target.threads > 1 and main.cycles * growth(kernel) > CPU.task_cycles:
         outer = [n for n in ids(builder.loops_of(builder.kernel.ast)) if n not in (*lanes, *rows)]
         batches = [n for n in outer if all(n in ids(block.ranges) for block in gemms)]
-        tasks = ceil_div(CPU.chain_tasks_per_thread * target.threads, builder.volume(batches))
+        tasks = ceil_div(
+            CPU.chain_tasks_per_thread * target.threads, builder.certain_volume(batches)
+        )
         builder.thread(batches, CPU.tasks_per_thread * target.threads)
         builder.thread(rows, tasks)
 

@@ -169,7 +169,6 @@ def _tiles_along(
     width = max(target.vector_bytes // block.dtype.itemsize, 2)
     results, depth = volume(block.ranges), volume(own_ranges(block)) + CPU.setup_iterations
     guarded = {rng for guard in own_guards(block) for rng in guard.counters}
-    symbolic = {rng for rng in block.ranges if kernel.extent(rng) is None}
     indices = [access.index for access in accesses_in(kernel.owners[axis])]
     scattered = [index for index in indices if stride(index, axis) not in (0, 1)]
 
@@ -182,8 +181,6 @@ def _tiles_along(
         moving = packing = 0
     moving += elements * CPU.far_apart_cycles * broadcast.is_far_apart
     slowdown = 1 + CPU.scalar_convert_penalty * broadcast.is_widened
-    if axis in symbolic and symbolic.isdisjoint(broadcast.free_axes):
-        slowdown += CPU.symbolic_lanes_penalty
     guarding = 1 + CPU.guarded_lanes_penalty * (axis in guarded)
 
     for vectors in _VECTORS_PER_ROW:
@@ -195,11 +192,11 @@ def _tiles_along(
             row_axes = [rng for rng, _ in rows]
             lines = _lines_per_iteration(broadcast, rows)
             lines += vectors * target.vector_bytes / CACHE_LINE_BYTES
-            loop = _loop_cycles(vectors, rows, lines) * ceil_div(size_of(axis), vectors * width)
+            loop = _loop_cycles(vectors, rows, lines) * sum(
+                n for n, _ in _tiles(axis, vectors * width)
+            )
             loop *= guarding + CPU.guarded_rows_penalty * (not guarded.isdisjoint(row_axes))
             loop *= 1 + CPU.evicted_row_penalty * _evicted_rows(broadcast, rows)
-            if any(rng in symbolic and size_of(rng) % n for rng, n in rows):
-                loop *= CPU.masked_tail_factor
             cycles = moving + slowdown * loop * depth * results / volume([axis, *row_axes])
             for index in scattered:
                 transposes = any(stride(index, rng) == 1 for rng in row_axes)
@@ -219,15 +216,24 @@ def _row_choices(broadcast: TileOperand, max_rows: int) -> Iterator[Unrolls]:
             yield (whole, size_of(whole)), (part, count)
 
 
+def _tiles(rng: UOp, length: int) -> list[tuple[float, int]]:
+    """How many tiles of each length cover an axis. A symbolic tail is half empty on average."""
+    if rng.src:
+        return [(max((size_of(rng) + (length - 1) / 2) / length, 1), length)]
+    whole, rest = divmod(size_of(rng), length)
+    return [(whole, length), (1, rest)] if rest else [(whole, length)]
+
+
 def _loop_cycles(vectors: int, rows: Unrolls, lines: float) -> float:
     """One iteration of the reduction, for all the tiles along the row axes, with their tails."""
     total = 0.0
-    for parts in itertools.product(*[[(size_of(r) // n, n), (1, size_of(r) % n)] for r, n in rows]):
-        if height := math.prod(n for _, n in parts):
-            fmas = max(vectors * height / CPU.fmas_per_cycle, CPU.fma_latency)
-            loads = max((vectors + height) * CPU.load_cycles, lines * CPU.l2_line_cycles)
-            cycles = max(fmas, loads) + CPU.loop_cycles + lines / CPU.lines_per_extra_cycle
-            total += math.prod(tiles for tiles, _ in parts) * (cycles + height * CPU.row_cycles)
+    for parts in itertools.product(*itertools.starmap(_tiles, rows)):
+        height = math.prod(n for _, n in parts)
+        fmas = max(vectors * height / CPU.fmas_per_cycle, CPU.fma_latency)
+        loads = max((vectors + height) * CPU.load_cycles, lines * CPU.l2_line_cycles)
+        loads *= CPU.symbolic_load_margin if any(rng.src for rng, _ in rows) else 1
+        cycles = max(fmas, loads) + CPU.loop_cycles + lines / CPU.lines_per_extra_cycle
+        total += math.prod(tiles for tiles, _ in parts) * (cycles + height * CPU.row_cycles)
     return total
 
 

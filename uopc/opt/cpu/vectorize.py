@@ -26,6 +26,7 @@ from uopc.ir.uop import UOp
 from uopc.opt.builder import ScheduleBuilder, ids
 from uopc.opt.cpu.gemv import tile_dot_products
 from uopc.opt.cpu.register_tile import gemm_operands
+from uopc.opt.cpu.threads import growth
 from uopc.opt.queries import (
     accesses_in,
     ceil_div,
@@ -42,7 +43,8 @@ def schedule_untiled(builder: ScheduleBuilder) -> None:
     kernel, target = builder.kernel, builder.target
     parallel = _vectorize(builder)
     if target.threads > 1:
-        tasks = sum(_work(b) * iterations(b) for b in kernel.blocks) // CPU.task_work
+        work = sum(_work(b) * iterations(b) for b in kernel.blocks) * growth(kernel)
+        tasks = int(work) // CPU.task_work
         builder.thread(parallel, min(CPU.tasks_per_thread * target.threads, tasks))
     is_out_of_cache = kernel.bytes_moved > CPU.prefetch_from_l2_sizes * target.l2_bytes
     if len(kernel.blocks) > 2 and is_out_of_cache:
@@ -194,7 +196,7 @@ def _stream_rows(builder: ScheduleBuilder, fold: UOp, lane: UOp, parallel: list[
     row_stride = max(abs(stride(index, rows) or 0) for index in _indices(fold) or [rows])
     if row_stride * fold.dtype.itemsize < CPU.long_row_bytes or builder.size(axis) < 2:
         return parallel
-    if size_of(rows) < CPU.min_streamed_rows or builder.is_symbolic(rows.arg.id):
+    if size_of(rows) < CPU.min_streamed_rows:
         return parallel
     others = [n for n in ids(builder.loops_of(sink)) if n != axis]
     tasks = ceil_div(builder.target.threads, max(volume(own_ranges(sink)) // size_of(lane), 1))

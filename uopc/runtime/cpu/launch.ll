@@ -4,8 +4,9 @@
 ; the caller's scratch, the workers' scratch, its stride, the last step before which to pause.
 ; The table follows.
 %Request = type { ptr, i64, i64, i64, i64, ptr, ptr, i64, i64 }
-; function (null tests a flag), tasks, the number of arguments, where they are
-%Step = type { ptr, i64, i64, ptr }
+; function (null tests a flag), tasks, the number of arguments, where they are,
+; the slot that holds the most threads that its work is worth
+%Step = type { ptr, i64, i64, ptr, i64 }
 ; slot, offset
 %Argument = type { i64, i64 }
 
@@ -76,7 +77,11 @@ dispatch:
   br i1 %is_test, label %test, label %run
 run:
   %job = insertvalue %Job %blank_job, ptr %function, 0
-  call void @launch(%Job %job, i64 %tasks, i64 %threads, ptr %scratch)
+  %worth_slot = extractvalue %Step %step, 4
+  %worth_at = getelementptr i64, ptr %table, i64 %worth_slot
+  %worth = load i64, ptr %worth_at
+  %useful_threads = call i64 @llvm.smin.i64(i64 %threads, i64 %worth)
+  call void @launch(%Job %job, i64 %tasks, i64 %useful_threads, ptr %scratch)
   br label %each_step
 test:
   %flag_at = load ptr, ptr %words

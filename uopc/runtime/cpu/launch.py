@@ -34,6 +34,7 @@ class CpuLaunch(NamedTuple):
     tasks: int
     scratch_bytes: Formula
     arguments: tuple[Argument, ...]
+    most_threads: Formula = thread_pool.MAX_THREADS  # Small sizes are not worth waking many.
 
 
 class CpuLaunchList:
@@ -50,12 +51,17 @@ class CpuLaunchList:
         arguments = [argument for launch in launches for argument in launch.arguments]
         if any(argument.slot < 0 for argument in arguments):
             raise ValueError("a slot cannot be negative")
-        self._arguments = array("q", [word for argument in arguments for word in argument])
+        # The values of the launches' `most_threads` go before the table.
+        limits = [_in_table(launch.most_threads, launch) for launch in launches]
+        limit_slots = {limit: slot for slot, limit in enumerate(dict.fromkeys(limits))}
+        self._thread_limits, shift = evaluator(list(limit_slots)), len(limit_slots)
+        self._arguments = array("q", [x for slot, at in arguments for x in (slot + shift, at)])
         self._steps = array("q")
         address, _ = self._arguments.buffer_info()
-        for launch in launches:
-            self._steps.extend((launch.function, launch.tasks, len(launch.arguments), address))
-            address += 16 * len(launch.arguments)
+        for launch, limit in zip(launches, limits, strict=True):
+            count = len(launch.arguments)
+            self._steps.extend((launch.function, launch.tasks, count, address, limit_slots[limit]))
+            address += 16 * count
         self._address, _ = self._steps.buffer_info()
         self._length = len(launches)
         self._slots = max((argument.slot + 1 for argument in arguments), default=0)
@@ -66,7 +72,7 @@ class CpuLaunchList:
         self._caller_bytes = max([0, *(nbytes for nbytes, _ in fixed)])
         self._worker_bytes = max([0, *(nbytes for nbytes, tasks in fixed if tasks > 1)])
         symbolic = {
-            with_slots(each.scratch_bytes, [slot for slot, _ in each.arguments])
+            _in_table(each.scratch_bytes, each)
             for each in launches
             if not isinstance(each.scratch_bytes, int)
         }
@@ -99,10 +105,11 @@ class CpuLaunchList:
                 max(scratch.worker_bytes, worker_bytes),
                 max(scratch.threads, self._threads),
             )
+        limits = self._thread_limits(table)
         while True:  # A long run pauses now and then, so that Python can handle signals.
-            request = _packer(len(table))(
-                self._address, start, stop, self._threads, self._most_arguments,
-                scratch.caller, scratch.workers, scratch.worker_bytes, self._first_write, *table,
+            request = _packer(len(limits) + len(table))(
+                self._address, start, stop, self._threads, self._most_arguments, scratch.caller,
+                scratch.workers, scratch.worker_bytes, self._first_write, *limits, *table,
             )  # fmt: skip
             if (stopped_at := self._run_natively(request)) >= -1:
                 break
@@ -134,6 +141,10 @@ class _Scratch:
 
 
 _idle_scratch: list[_Scratch] = []
+
+
+def _in_table(formula: Formula, launch: CpuLaunch) -> Formula:
+    return with_slots(formula, [slot for slot, _ in launch.arguments])
 
 
 def _as_launch(step: CpuLaunch | StopIfSet) -> CpuLaunch:

@@ -1,0 +1,30 @@
+"""How many threads a kernel with symbolic sizes gets.
+
+Its sizes may turn out far from their hints. So it is split into tasks as if it were larger, and
+each run wakes only as many threads as its work is worth.
+"""
+
+from uopc.ir import symbolic as sym
+from uopc.ir.contraction import contraction_in_kernel
+from uopc.ir.kernel import Kernel, max_volume, volume
+from uopc.ir.uop import Dim
+from uopc.opt.queries import iteration_space
+from uopc.params.cpu import CPU
+
+_ANY_NUMBER = 1 << 16
+
+
+def growth(kernel: Kernel) -> float:
+    """The factor on its estimated work to plan tasks for. It is 1 if its sizes are fixed."""
+    largest = max(map(iteration_space, kernel.unscheduled.blocks), key=volume)
+    return min(max_volume(largest), CPU.planned_growth * volume(largest)) / volume(largest)
+
+
+def threads_worth_waking(kernel: Kernel) -> Dim:
+    if not any(rng.src for rng in kernel.order):
+        return _ANY_NUMBER  # Its schedule has decided.
+    flops, nbytes = kernel.work
+    if any(map(contraction_in_kernel, kernel.blocks)):
+        flops = flops // CPU.contraction_flops_per_work
+    work = flops + nbytes // CPU.min_itemsize
+    return sym.minimum(sym.as_dim(work // CPU.task_work), _ANY_NUMBER)
