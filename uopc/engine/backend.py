@@ -7,7 +7,8 @@ The search worker imports this module but never renders, so `render` imports the
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -17,7 +18,7 @@ from uopc.engine.dynamic import formula_of
 from uopc.ir.kernel import Kernel
 from uopc.ir.uop import upper
 from uopc.opt.cpu.threads import threads_worth_waking
-from uopc.runtime.cpu import llvm
+from uopc.runtime.cpu import compile_pool, llvm
 from uopc.runtime.cpu.launch import CpuLaunch, CpuLaunchList
 from uopc.runtime.cpu.roofline import Roofline, measure_roofline
 from uopc.runtime.cuda import memory as cuda_memory
@@ -25,7 +26,7 @@ from uopc.runtime.cuda import nvrtc
 from uopc.runtime.cuda.driver import gpu
 from uopc.runtime.cuda.launch import CudaLaunch, CudaLaunchList, Function
 from uopc.runtime.devices import MEMORY, AnyMemory
-from uopc.runtime.steps import Argument, EntryPoint, LaunchList
+from uopc.runtime.steps import Argument, Compiled, EntryPoint, LaunchList
 from uopc.target import Target, converts_float16
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -63,6 +64,12 @@ class Backend(Protocol):
     def compiler_version(self) -> str: ...
 
     def compile(self, source: str) -> bytes: ...
+
+    def compile_all(self, sources: Iterable[str]) -> Generator[Compiled, None, None]:
+        """In any order."""
+        for number, source in enumerate(sources):
+            began = time.perf_counter()
+            yield Compiled(number, self.compile(source), time.perf_counter() - began)
 
     def listings(self, source: str) -> Iterator[tuple[str, str | bytes]]:
         """The names and contents of the files in which DUMP shows the source and its code."""
@@ -104,6 +111,9 @@ class CpuBackend(Backend):
 
     def compile(self, source: str) -> bytes:
         return llvm.compile_object(source, self.target)
+
+    def compile_all(self, sources: Iterable[str]) -> Generator[Compiled, None, None]:
+        return compile_pool.compile_all(sources, self.target)
 
     def listings(self, source: str) -> Iterator[tuple[str, str | bytes]]:
         yield "source.ll", source

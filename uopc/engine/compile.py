@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,15 +97,36 @@ def code_key(kernel: Kernel, target: Target, opts: Sequence[Opt] | None) -> str:
     return hashlib.blake2b(described, digest_size=20).hexdigest()
 
 
-def load(kernel: Kernel, target: Target, opts: Sequence[Opt] | None) -> LoadedKernel:
-    key = code_key(kernel, target, opts)
-    if (loaded := _loaded.get(key)) is not None:
-        return loaded
-    if (data := cache.read(key)) is not None:
-        compiled = CompiledKernel.from_bytes(data)
-    else:
-        compiled = build(scheduled(kernel, target, opts))
-        GlobalCounters.compile_count += 1
-        cache.write(key, compiled.to_bytes())
-    launcher = backend_for(target).load(compiled.code, compiled.entry)
-    return _loaded.put(key, LoadedKernel(compiled.name, compiled.opts, launcher))
+def load_kernels(
+    wanted: Sequence[tuple[Kernel, Sequence[Opt] | None]], target: Target
+) -> list[tuple[LoadedKernel, float]]:
+    """Each kernel under its opts, and the seconds that compiling it took: 0 if it was cached."""
+    backend, keys = backend_for(target), [code_key(kernel, target, opts) for kernel, opts in wanted]
+    found: dict[int, tuple[LoadedKernel, float]] = {}
+    rendered: list[tuple[int, CompiledKernel, float]] = []  # Still without their code.
+
+    def keep(position: int, compiled: CompiledKernel, seconds: float) -> None:
+        launcher = backend.load(compiled.code, compiled.entry)
+        loaded = LoadedKernel(compiled.name, compiled.opts, launcher)
+        found[position] = _loaded.put(keys[position], loaded), seconds
+
+    def missing_sources() -> Iterator[str]:
+        for position, (key, (kernel, opts)) in enumerate(zip(keys, wanted, strict=True)):
+            if (loaded := _loaded.get(key)) is not None:
+                found[position] = loaded, 0
+            elif (data := cache.read(key)) is not None:
+                keep(position, CompiledKernel.from_bytes(data), 0)
+            else:
+                began = time.perf_counter()
+                name, source, entry = render(scheduler := scheduled(kernel, target, opts))
+                described = CompiledKernel(name, opts_text(scheduler), entry, b"")
+                rendered.append((position, described, time.perf_counter() - began))
+                yield source
+
+    with contextlib.closing(backend.compile_all(missing_sources())) as batch:
+        for number, code, seconds in batch:
+            position, described, rendering = rendered[number]
+            GlobalCounters.compile_count += 1
+            cache.write(keys[position], (compiled := described._replace(code=code)).to_bytes())
+            keep(position, compiled, rendering + seconds)
+    return [found[position] for position in range(len(wanted))]

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from uopc import settings
 from uopc.engine.autotune import database, tune, validate
-from uopc.engine.compile import LoadedKernel, load
-from uopc.engine.counters import GlobalCounters
+from uopc.engine.compile import LoadedKernel, load_kernels
 from uopc.engine.observe.kernel_names import NAMES, ScheduledKernel
 from uopc.engine.observe.recorder import note_span
 from uopc.ir.kernel import Kernel
@@ -24,14 +23,17 @@ def load_all(
         began = time.perf_counter()
         tune.tune_plan(kernels, target, now.beam, on_all_ranks)
         note_span("search", f"BEAM={now.beam}", began)
-    schedules, code = {}, {}
-    for ast, kernel in {kernel.ast: kernel for kernel in kernels}.items():
-        opts = opts_for(kernel, target)
-        began, compiled = time.perf_counter(), GlobalCounters.compile_count
-        code[ast] = load(kernel, target, opts)
-        name = NAMES.give(code[ast].name, kernel, target, code[ast].opts)
-        if GlobalCounters.compile_count > compiled:
-            note_span("compile", name, began)
+    distinct = {kernel.ast: kernel for kernel in kernels}.values()
+    wanted, schedules, code = [(kernel, opts_for(kernel, target)) for kernel in distinct], {}, {}
+    began = time.perf_counter()
+    results = load_kernels(wanted, target)
+    # Kernels compile side by side, so each is given its share of the wait.
+    scale = (time.perf_counter() - began) / (sum(seconds for _, seconds in results) or 1)
+    for (kernel, opts), (loaded, seconds) in zip(wanted, results, strict=True):
+        ast, name = kernel.ast, NAMES.give(loaded.name, kernel, target, loaded.opts)
+        code[ast] = loaded
+        if seconds:
+            note_span("compile", name, began, began := began + seconds * scale)
         chosen_by = opts_from(kernel, target, opts)
         schedules[ast] = ScheduledKernel(name, kernel, target, opts, chosen_by)
     return schedules, code

@@ -31,9 +31,10 @@ class Recorder:
 RECORDERS: list[Recorder] = []  # Of the profiles that are open, in any thread.
 
 
-def note_span(kind: str, name: str, began: float) -> None:
+def note_span(kind: str, name: str, began: float, ended: float | None = None) -> None:
     for recorder in RECORDERS:
-        recorder.spans.append(Span(kind, name, began - recorder.began, time.perf_counter() - began))
+        seconds = (ended or time.perf_counter()) - began
+        recorder.spans.append(Span(kind, name, began - recorder.began, seconds))
 
 
 def note_run(plan: PlanAtCallSite) -> None:
