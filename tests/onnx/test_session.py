@@ -337,3 +337,27 @@ def test_a_backward_slice_from_before_the_start_of_a_varying_axis():
     )
     results = [session.run(None, {"x": np.arange(n, dtype=np.float32)})[0] for n in (8, 7, 4)]
     assert [y.tolist() for y in results] == [[3, 2, 1, 0], [2, 1, 0], [0]]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Resize <mode = 'linear'> (x, , scales)",
+        "y = Pad <mode = 'reflect'> (x, pads)",
+        "a, y = Split <axis = 3, num_outputs = 2> (x)",
+        "y = Conv <auto_pad = 'SAME_LOWER', strides = [2, 2]> (x, taps)",
+        "r = Relu (x) y = NonZero (r)",
+    ],
+)
+def test_declared_dimensions_compile_nothing_after_the_first_run(nodes):
+    model = model_of(
+        f"g (float[1, 2, H, W] x) => (y) {{ {nodes} }}".replace("'", '"'),
+        scales=np.float32([1, 1, 2, 2]), pads=np.int64([0, 0, 1, 2, 0, 0, 2, 1]),
+        taps=normal(3, 2, 3, 3),
+    )  # fmt: skip
+    session = onnx.InferenceSession(model, varying=["H", "W"])
+    assert_right(model, session, x=normal(1, 2, 5, 6))
+    before = GlobalCounters.compile_count
+    for height, width in (4, 9), (12, 7), (8, 40):
+        assert_right(model, session, x=normal(1, 2, height, width))
+    assert GlobalCounters.compile_count == before

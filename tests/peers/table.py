@@ -185,6 +185,19 @@ def compare_jitted(case):
         np.testing.assert_allclose(got.numpy(), expected.numpy(), 1e-5, 1e-5)
 
 
+def compare_varying(case):
+    """Under `jit`, with every axis declared as varying, and a gradient through the call."""
+
+    def call(a=None, b=None, c=None, d=None, e=None, f=None):
+        return case.ours(*(a, b, c, d, e, f)[: len(case.inputs)])
+
+    def ours(*inputs):
+        axes = [{axis: f"n{size}" for axis, size in enumerate(x.shape)} for x in inputs]
+        return jit(call, varying=dict(zip("abcdef", axes, strict=False)))(*inputs)
+
+    compare(case._replace(ours=ours, order=min(case.order, 1)))
+
+
 def compare_refusal(case):
     inputs, peer_inputs = _made(case, np.random.default_rng(0))
     kinds = (IndexError, TypeError, ValueError, RuntimeError)

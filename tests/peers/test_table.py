@@ -32,8 +32,7 @@ def test_replays_under_jit(case):
 
 # Some rows of these cannot be built with symbolic sizes. Those that can must still be right.
 NEED_FIXED_SIZES = {
-    "bitcast", "diag", "diagonal", "einsum", "qr", "repeat_interleave",
-    "scaled_dot_product_attention", "svd",
+    "bitcast", "qr", "repeat_interleave", "scaled_dot_product_attention", "svd",
 }  # fmt: skip
 MEET_A_FIXED_OPERAND = {
     "binary_crossentropy_logits", "cross_entropy", "empty", "getitem", "nll_loss", "setitem",
@@ -52,6 +51,17 @@ def test_takes_symbolic_sizes(case, monkeypatch):
             if is_known and re.search(reason, str(error)):
                 pytest.xfail(str(error))
             raise
+
+
+@pytest.mark.filterwarnings("ignore:jit. .* is traced for each size")
+@pytest.mark.parametrize(
+    "case",
+    [row for row in table.ROWS if row.dtype == "float32" and not row.reads_a_value],
+    ids=label,
+)
+def test_takes_sizes_that_jit_makes_symbolic(case, monkeypatch):
+    guard_allocations(monkeypatch, 1)
+    table.compare_varying(case)
 
 
 @pytest.mark.parametrize("case", table.REFUSALS, ids=label)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from uopc import settings
-from uopc.engine.dynamic import formula_of
+from uopc.engine.size_formulas import formula_of
 from uopc.ir.kernel import Kernel
 from uopc.ir.uop import upper
 from uopc.opt.cpu.threads import threads_worth_waking

@@ -5,9 +5,9 @@ from typing import Any
 
 from uopc.engine.lazy import plan_for
 from uopc.engine.signature import GraphSignature, HostCall, bits_of, check_error
-from uopc.engine.storage import memory_of, nbytes_of
+from uopc.engine.storage import memory_of, nbytes_of, size_in_bytes
 from uopc.engine.table import Table
-from uopc.ir.uop import UOp, is_fixed
+from uopc.ir.uop import UOp
 from uopc.runtime.devices import MEMORY, AnyMemory, copy_to, on
 
 
@@ -30,7 +30,9 @@ class BoundPlan:
         self._buffers, self._scalars = signature.buffers, signature.scalars
         self.alignment, self._allocate = self._plan.alignment, MEMORY[device]
         self._first_result_slot = signature.first_output_slot + len(host_calls)
-        self._result_bytes = [nbytes_of(x) if is_fixed(x.shape) else None for x in results]
+        self._result_bytes = [
+            n if isinstance(n, int) else None for n in map(size_in_bytes, results)
+        ]
         self._sizes_read = {call.received for call in host_calls if call.function is None}
         self._result_copies = [(n, to) for n, to in enumerate(result_devices) if to != device]
         self._constants = [node for node in self._buffers if node.arg.memory is not None]

@@ -80,7 +80,7 @@ def _compiler_digest() -> bytes:
         "target.*",
         "engine/backend.*",
         "engine/compile.*",
-        "engine/dynamic.*",
+        "engine/size_formulas.*",
     ):
         for path in sorted(package.glob(pattern)):
             if path.suffix in (".py", ".pyc", ".ll") and "__pycache__" not in path.parts:

@@ -1,17 +1,13 @@
-"""The one policy for sizes that change, and their translation into formulas for a run.
+"""The one policy for sizes that change.
 
 The first sizes get a plan of their own. When they change, the axes that changed turn symbolic, and
 that plan serves all later sizes. Only the order of the calls decides this, never a clock or the
 state of a cache, because two plans may round differently.
 """
 
-from collections.abc import Callable, Sequence
-
 from uopc import settings
-from uopc.ir.ops import Ops
 from uopc.ir.symbolic import variable
-from uopc.ir.uop import Dim, UOp, toposort
-from uopc.runtime.formulas import Evaluator, Formula, evaluator
+from uopc.ir.uop import UOp
 
 MAX_SIZE = (1 << 31) - 1  # Of an axis that has turned symbolic. Its positions fit an int32.
 _MIN_HINT = 24  # A schedule for less would be slow if the size grew.
@@ -36,27 +32,3 @@ def hint_for(value: int) -> int:
 def varying_size(name: str, value: int, low: int = 1, high: int = MAX_SIZE) -> UOp:
     """An unbound variable for an axis that has `value` now."""
     return variable(name, low, high, min(hint_for(value), high))
-
-
-def formula_of(size: Dim, slot_of: Callable[[UOp], int] = lambda var: var.arg.slot) -> Formula:
-    if isinstance(size, int):
-        return size
-    done: dict[UOp, Formula] = {}
-    for node in toposort([size]):
-        operands = [done[source] for source in node.src]
-        if node.op is Ops.VAR:
-            done[node] = "slot", slot_of(node)
-        elif node.op is Ops.AFFINE:
-            pairs = zip(operands, node.arg.weights, strict=True)
-            terms = [term if weight == 1 else ("MUL", term, weight) for term, weight in pairs]
-            done[node] = "SUM", *terms, node.arg.offset
-        else:
-            done[node] = node.arg if node.op is Ops.CONST else (node.op.name, *operands)
-    return done[size]
-
-
-def size_evaluator(sizes: Sequence[Dim], variables: Sequence[UOp] | None = None) -> Evaluator:
-    """It takes the values of `variables`, or else a plan's table."""
-    if variables is None:
-        return evaluator([formula_of(size) for size in sizes])
-    return evaluator([formula_of(size, variables.index) for size in sizes])

@@ -25,7 +25,6 @@ from uopc.engine import arena
 from uopc.engine.backend import backend_for, target_of
 from uopc.engine.compile import LoadedKernel
 from uopc.engine.counters import GlobalCounters
-from uopc.engine.dynamic import size_evaluator
 from uopc.engine.host_calls import LaunchListWithHostCalls, is_host_call, with_host_calls
 from uopc.engine.observe import debug, dump, find_nan
 from uopc.engine.observe.attribution import PlanAtCallSite, PlanInfo, work_in_plan
@@ -33,6 +32,7 @@ from uopc.engine.observe.recorder import RECORDERS, note_launch, note_run, note_
 from uopc.engine.ordering import CheckStep, Step, StepOrder, is_size_variable, order
 from uopc.engine.select import load_all
 from uopc.engine.signature import GraphSignature, Resized
+from uopc.engine.size_formulas import size_evaluator
 from uopc.engine.storage import size_in_bytes
 from uopc.engine.table import Phase, SymbolicAllocator, Table
 from uopc.ir import symbolic as sym

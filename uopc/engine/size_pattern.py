@@ -12,8 +12,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from uopc.dtype import INDEX, dtypes, to_bits
-from uopc.engine.dynamic import MAX_SIZE, size_evaluator, varying_size
+from uopc.engine.dynamic import MAX_SIZE, varying_size
 from uopc.engine.signature import GraphSignature, Resized
+from uopc.engine.size_formulas import size_evaluator
 from uopc.ir import symbolic as sym
 from uopc.ir.ops import Ops, Var
 from uopc.ir.uop import Dim, UOp

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from uopc.engine.dynamic import size_evaluator
+from uopc.engine.size_formulas import size_evaluator
 from uopc.ir.uop import Dim
 from uopc.runtime.devices import MEMORY, AnyMemory
 from uopc.runtime.formulas import Evaluator

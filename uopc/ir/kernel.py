@@ -27,7 +27,7 @@ from uopc.ir.opts import KernelInfo
 from uopc.ir.uop import Dim, UOp, toposort
 
 UNROLLED = (AxisType.UPCAST, AxisType.UNROLL)
-_MIN_SYMBOLIC_STRIDE = 17  # As an estimate. It must never pass for a short, constant one.
+_MIN_SYMBOLIC_STRIDE = 17  # As an estimate, so that heuristics never take it for a short one.
 REDUCING = (AxisType.GROUP_REDUCE, AxisType.REDUCE, AxisType.UNROLL)
 
 
@@ -309,7 +309,7 @@ class Kernel:
         return [rng for rng in listed if size_of(rng) > 1]
 
     def extent(self, rng: UOp) -> int | None:
-        """The size of an axis, or None if a run-time value decides it."""
+        """The size of an axis, or None if it is symbolic or a run-time guard cuts it short."""
         if rng.src:
             return None
         for guard in own_guards(self.owners[rng]):

@@ -145,7 +145,7 @@ class Var(NamedTuple):
     low: int = 0  # Bounds matter for indices only.
     high: int = 0
     bits: int | None = None  # The value as a 64-bit word, once it is bound.
-    hint: int = 0  # For a size, the value that heuristics assume. Results never depend on it.
+    hint: int = 0  # For a size, the value that heuristics assume. It can change only rounding.
 
     @property
     def slot(self) -> int:

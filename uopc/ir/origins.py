@@ -37,6 +37,6 @@ def calling_line() -> Origin:
 def is_user_calling(frame: FrameType) -> bool:
     """Whether the function that runs in `frame` was called from outside uopc."""
     caller = frame.f_back
-    while caller is not None and caller.f_code.co_name == "renamed":
+    while caller is not None and caller.f_code.co_qualname == "either_spelling.<locals>.renamed":
         caller = caller.f_back
     return caller is None or not caller.f_code.co_filename.startswith(_PACKAGE)

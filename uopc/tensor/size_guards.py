@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from uopc.dtype import INDEX
-from uopc.engine.dynamic import size_evaluator
+from uopc.engine.size_formulas import size_evaluator
 from uopc.errors import ShapeError
 from uopc.ir.ops import Ops
 from uopc.ir.rewrite import substitute

@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from uopc.dtype import INDEX
+from uopc.ir.ops import Ops
 from uopc.ir.origins import is_user_calling
 from uopc.ir.symbolic import as_dim, as_uop, maximum, variables_in
 from uopc.ir.uop import UOp
@@ -83,8 +84,19 @@ def _stays_symbolic(apply: Callable[..., Any], lhs: Any, rhs: Any) -> bool:
     if apply in (operator.floordiv, operator.mod):
         return _is_whole(lhs) and _is_whole(rhs) and not _holds(as_uop(rhs).eq(0))
     if apply is operator.truediv:
-        return not _holds(rhs.eq(0)) if _is_whole(rhs) and type(rhs) is UOp else rhs != 0
+        return _is_never_zero(rhs) if type(rhs) is UOp else rhs != 0
     return True
+
+
+def _is_never_zero(divisor: UOp) -> bool:
+    """As far as guards on whole numbers can ensure."""
+    if divisor.dtype is INDEX:
+        return not _holds(divisor.eq(0))
+    if divisor.op in (Ops.CAST, Ops.POW, Ops.DIV):
+        return _is_never_zero(divisor.source)
+    if divisor.op is Ops.MUL:
+        return all(map(_is_never_zero, divisor.src))
+    return divisor.op is Ops.CONST and divisor.arg != 0
 
 
 def _with_numbers(apply: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:

@@ -205,6 +205,13 @@ def test_a_kernel_file_of_version_1_loads():
     assert tuning.measure(s).correct
 
 
+def test_a_kernel_file_of_version_2_loads():
+    s = Scheduler(tuning.load_kernel(FIXTURES / "kernel-v2.json"))
+    assert "?" in str(s)
+    assert "merge=" in s.nest()
+    assert tuning.measure(s).correct
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [('"MUL"', '"POOL"'), ('"size": 576', '"size": "576"'), ('"FOLD"', '"SINK"'), ("]}", "")],

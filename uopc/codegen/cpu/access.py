@@ -157,7 +157,7 @@ class CpuAccess(BlockLowering):
         if mask.constant is False:
             return emit.const(0, dtype)
         if lane is not None and (lane in index.counters or mask.lanes > 1):
-            lanes, lane_stride = size_of(lane), stride(index, lane)
+            lanes, lane_stride = size_of(lane), exact_stride(index, lane)
             if lane_stride in (1, -1):
                 masks = [] if mask.constant else [emit.broadcast(mask, lanes)]
                 if lane_stride == 1:
@@ -165,13 +165,10 @@ class CpuAccess(BlockLowering):
                 backwards = range(lanes - 1, -1, -1)
                 masks = [emit.shuffle(each, backwards) for each in masks]
                 return emit.shuffle(fetch(offset_at({lane: lanes - 1}), lanes, *masks), backwards)
-            if (
-                lane_stride
-                and mask.op is not Ops.CONST
-                and 0 < lane_stride <= CPU.max_shuffled_stride
-            ):
-                return self._read_strided(fetch, offset_at({lane: 0}), lanes, lane_stride, mask)
-            if lane_stride and mask.op is Ops.CONST:
+            is_shuffled = (
+                isinstance(lane_stride, int) and 0 < lane_stride <= CPU.max_shuffled_stride
+            )
+            if lane_stride not in (None, 0) and (mask.op is Ops.CONST or is_shuffled):
                 if is_unmasked and (chunking := _contiguous_chunks(index, at, lanes, dtype)):
                     width, strides = chunking  # Load a chunk per lane, and transpose them.
                     element = sum(at[rng] * weight for rng, weight in strides.items())
@@ -179,7 +176,8 @@ class CpuAccess(BlockLowering):
                     starts = [offset_at(origin | {lane: i}) for i in range(lanes)]
                     chunks = [fetch(emit.add_constant(start, first), width) for start in starts]
                     return emit.from_chunks(chunks)[element - first]
-                if mask.constant and 0 < lane_stride <= CPU.max_shuffled_stride:
+                if is_shuffled and (mask.constant or mask.op is not Ops.CONST):
+                    assert isinstance(lane_stride, int)
                     return self._read_strided(fetch, offset_at({lane: 0}), lanes, lane_stride, mask)
                 return emit.build([
                     fetch(offset_at({lane: i}), 1) if wanted else emit.const(0, dtype)
@@ -224,7 +222,7 @@ class CpuAccess(BlockLowering):
         if (lane := vector_axis(at)) is None:
             self._store(to, scope, at, value, mask)
             return
-        lanes, is_contiguous = size_of(lane), stride(to.offset, lane) == 1
+        lanes, is_contiguous = size_of(lane), exact_stride(to.offset, lane) == 1
         value, mask = emit.broadcast(value, lanes), emit.broadcast(mask, lanes)
         live = sum(mask.per_lane()) if mask.op is Ops.CONST else 0
         if is_contiguous and 0 < live < lanes and all(mask.per_lane()[:live]):
@@ -245,8 +243,12 @@ class CpuAccess(BlockLowering):
         """If lanes would scatter but another unrolled axis is contiguous, transposes first."""
         emit, index, width = self.emit, to.offset, CHUNK_BYTES // to.pointer.dtype.itemsize
         lane, contiguous = vector_axis(writes[0].at) if writes else None, None
-        if lane is not None and stride(index, lane) not in (None, 1) and size_of(lane) % width == 0:
-            contiguous = next((rng for rng in writes[0].at if stride(index, rng) == 1), None)
+        if (
+            lane is not None
+            and exact_stride(index, lane) not in (None, 1)
+            and size_of(lane) % width == 0
+        ):
+            contiguous = next((rng for rng in writes[0].at if exact_stride(index, rng) == 1), None)
         if lane is None or contiguous is None or not all(write.mask.constant for write in writes):
             for write in writes:
                 self.write(to, scope, write)

@@ -15,7 +15,7 @@ from uopc.codegen.ssa import Emitter, SsaOp, SsaValue
 from uopc.dtype import INDEX
 from uopc.ir import symbolic as sym
 from uopc.ir.gpu_layout import VECTOR_BYTES, GpuKernel, is_aligned
-from uopc.ir.kernel import is_unrolled, own_guards, own_ranges, size_of, stride
+from uopc.ir.kernel import exact_stride, is_unrolled, own_guards, own_ranges, size_of
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp, toposort
 
@@ -131,7 +131,7 @@ def _unless_true(masks: Sequence[SsaValue]) -> Sequence[SsaValue]:
 def _aligned_vector(index: UOp, at: Position, itemsize: int) -> list[Position]:
     """The positions whose elements make up the widest aligned vector that includes `at`."""
     for rng in at:
-        if stride(index, rng) == 1:
+        if exact_stride(index, rng) == 1:
             width = VECTOR_BYTES // itemsize
             while size_of(rng) % width or not is_aligned(index, [rng], width):
                 width //= 2
@@ -143,7 +143,7 @@ def _aligned_vector(index: UOp, at: Position, itemsize: int) -> list[Position]:
 def _coarsened(guard: UOp) -> UOp:
     """An equivalent guard without the unrolled axes that never change its outcome."""
     for term in sym.weights_of(guard):
-        if term.op is Ops.RANGE and is_unrolled(term) and stride(guard, term) in (1, -1):
+        if term.op is Ops.RANGE and is_unrolled(term) and exact_stride(guard, term) in (1, -1):
             whole = sym.floordiv(guard, size_of(term))
             guard = guard if term in whole.counters else whole
     return guard

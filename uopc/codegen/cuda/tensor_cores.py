@@ -27,13 +27,13 @@ from uopc.dtype import dtypes
 from uopc.ir import symbolic as sym
 from uopc.ir.gpu_layout import GpuKernel, is_aligned
 from uopc.ir.kernel import (
+    exact_stride,
     is_unrolled,
     make_range,
     max_volume,
     own_guards,
     own_ranges,
     size_of,
-    stride,
 )
 from uopc.ir.ops import Axis, AxisType, Ops
 from uopc.ir.rewrite import substitute
@@ -137,9 +137,11 @@ class TensorCoreLowering(CudaAccess):
         row, matrix = sym.mod(lane, 8), sym.floordiv(lane, 8)  # Each thread addresses one row.
         k = sym.mul(sym.floordiv(matrix, 2) if is_a else sym.mod(matrix, 2), 8)
         across = {axes.quad: 1} if is_a else {axes.odd: 1, axes.in_quad: 2}
-        transposed = stride(index, axes.k) != 1
+        transposed = exact_stride(index, axes.k) != 1
         along = across if transposed else {axes.k: 1}
-        if any(stride(index, r) != n for r, n in along.items()) or not is_aligned(index, along, 8):
+        if any(exact_stride(index, r) != n for r, n in along.items()) or not is_aligned(
+            index, along, 8
+        ):
             return []
         if transposed:
             row, k = sym.ZERO, sym.add(k, row)

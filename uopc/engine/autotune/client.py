@@ -21,6 +21,7 @@ from uopc.engine.storage import LOCK
 from uopc.errors import DeviceError
 from uopc.ir.kernel import Kernel, length_of
 from uopc.ir.ops import Ops
+from uopc.ir.symbolic import evaluate, highest
 from uopc.ir.uop import UOp, toposort
 from uopc.opt.scheduler import Scheduler
 from uopc.opt.search.session import Measurement, Trial
@@ -30,6 +31,7 @@ from uopc.target import Target
 PATIENCE_SECONDS = 30.0  # For any request, on top of what its work could take.
 TOO_SLOW = "too slow to wait for"
 _SLOWEST_FLOPS = 2e7
+_MAX_OVERSHOOT = 64  # A looser bound on an index says nothing about where it really goes.
 _LEAST_WAIT, _SLOWDOWN = 1.5, 40  # A candidate has 1.5 s plus 40 times the best one's time.
 
 
@@ -195,8 +197,22 @@ def _buffers_of(kernel: Kernel) -> list[BufferSpec]:
                 for node in inside:
                     if node.op is Ops.LOAD and node.dtype.is_int and term.high > 0:
                         bounds[node.buffer] = min(term.high + 1, length_of(access.buffer))
-    params = kernel.params
-    return [BufferSpec(p.dtype, length_of(p), p in outputs, bounds.get(p, 0)) for p in params]
+    return [
+        BufferSpec(p.dtype, _length_at_hints(kernel, p), p in outputs, bounds.get(p, 0))
+        for p in kernel.params
+    ]
+
+
+def _length_at_hints(kernel: Kernel, buffer: UOp) -> int:
+    """Hints are rounded one by one, so at those an access may go past its buffer's own length."""
+    length = length_of(buffer)
+    if not any(var.arg.hint for var in kernel.scalars):
+        return length
+    values = dict(zip(kernel.scalars, _scalars_of(kernel), strict=True))
+    accesses = [n for n in kernel.nodes if n.op in (Ops.LOAD, Ops.STORE) and n.buffer is buffer]
+    lasts = [highest(node.index) for node in accesses]
+    ends = [evaluate(last, values) + 1 for last in lasts if last is not None]
+    return max([length, *(end for end in ends if end <= _MAX_OVERSHOOT * length)])
 
 
 def _scalars_of(kernel: Kernel) -> list[int]:

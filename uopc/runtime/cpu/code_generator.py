@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 
@@ -44,8 +45,8 @@ def _machine(triple: str, cpu: str, features: str) -> Any:
 
 
 def _serve() -> None:
-    """Says that it is ready, then answers each request with object code and the seconds it took."""
-    reply = None
+    """Says which llvmlite it has, then answers each request with object code and the seconds."""
+    reply: object = llvmlite.__file__
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             pickle.dump(reply, sys.stdout.buffer)

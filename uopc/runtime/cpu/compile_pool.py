@@ -15,6 +15,8 @@ import time
 from collections.abc import Generator, Iterable
 from typing import NamedTuple
 
+import llvmlite
+
 from uopc.runtime.cpu import code_generator
 from uopc.runtime.cpu.llvm import compile_object
 from uopc.runtime.steps import Compiled
@@ -34,6 +36,8 @@ def compile_all(sources: Iterable[str], target: Target) -> Generator[Compiled, N
     waiting = queue.SimpleQueue[_Job | None]()
     answers = queue.SimpleQueue[Compiled | _Job]()  # A job comes back if its helper has died.
     helpers: list[_Helper] = []
+    is_python = sys.executable and not getattr(sys, "frozen", False)  # Not an application.
+    most_helpers = min(target.threads - 1, _MAX_HELPERS) if is_python else 0
     lengths: dict[int, int] = {}  # Of the sources that are not yet compiled.
 
     def finished(item: Compiled | _Job | None) -> Compiled:
@@ -48,7 +52,7 @@ def compile_all(sources: Iterable[str], target: Target) -> Generator[Compiled, N
     try:
         for number, source in enumerate(sources):
             wanted = sum(lengths.values()) // BACKLOG_PER_HELPER
-            if len(helpers) < min(wanted, target.threads - 1, _MAX_HELPERS):
+            if len(helpers) < min(wanted, most_helpers):
                 helpers.append(_Helper(waiting, answers, target))
                 helpers[-1].start()
             lengths[number] = len(source)
@@ -89,14 +93,15 @@ class _Helper(threading.Thread):
             return
         job = None
         try:
-            with process:
-                pickle.load(process.stdout)
+            with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), process:
+                if pickle.load(process.stdout) != llvmlite.__file__:
+                    return
                 while (job := self._waiting.get()) is not None:
                     pickle.dump((job.source, *self._machine), process.stdin)
                     process.stdin.flush()
                     self._answers.put(Compiled(job.number, *pickle.load(process.stdout)))
                     job = None
-        except (OSError, EOFError, pickle.UnpicklingError):
+        finally:
             if job is not None:
                 self._answers.put(job)
 

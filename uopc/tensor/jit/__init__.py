@@ -129,10 +129,11 @@ class jit(Generic[P, R]):
             return cast(R, result)
         except EagerFallback as fallback:
             reason = str(fallback)
+        result = self._function(*args, **kwargs)  # If the reason was an error, it raises that.
         if reason not in self._explained:
             self._explained.add(reason)
             warn(f"jit: {self._name()} runs plainly, and so more slowly: {reason}")
-        return self._function(*args, **kwargs)
+        return result
 
     def _name(self) -> str:
         return getattr(self, "__qualname__", type(self._function).__name__)

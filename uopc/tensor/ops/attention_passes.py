@@ -144,7 +144,8 @@ class Attention(NamedTuple):
         def finish(top: UOp, total: UOp, column: UOp) -> UOp:
             return column.eq(0).where(_or_one(total), top.eq(-math.inf).where(0, top))
 
-        # One pass gives both, as two columns. Merging keeps 0 as it is, and the rest above 0.
+        # A reduction has one result, so the two are its columns. A third member tells them apart:
+        # it sums the column's number, and so stays 0 in the first column alone.
         column = q._wrap(dag.iota(2).cast(q.dtype))
         both = call._merge_softmaxes([row_max, row_sums, column], finish)
         return both[..., :1], both[..., 1:]

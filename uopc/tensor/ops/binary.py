@@ -18,7 +18,8 @@ from uopc.tensor.core import Core
 from uopc.tensor.ops import formulas
 from uopc.tensor.ops.base import T, TensorBase, TensorLike, needs_grad
 from uopc.tensor.ops.promotion import common_type, float_type, working_type
-from uopc.tensor.sizes import same_shape
+from uopc.tensor.size_proxy import unwrapped
+from uopc.tensor.sizes import fix_automatic, same_shape
 
 _SMALL_EXPONENTS = (1, 2, 3, 4, -1, -2, 0.5, -0.5)  # These need no POW.
 _OPERAND_TYPES = (Core, float, int, UOp, np.ndarray, np.generic, list, tuple)
@@ -160,6 +161,8 @@ class BinaryOps(TensorBase):
 
     def pow(self, x: TensorLike, reverse: bool = False) -> Self:
         """`self ** x`, or `x ** self` if `reverse`. Integers stay integers."""
+        if isinstance(size := unwrapped(x), UOp) and not reverse:
+            fix_automatic("it is an exponent", size)  # Some numbers have formulas of their own.
         other = self._operand("pow", x)
         number = other if isinstance(other, int | float) and not reverse else None
         if not common_type([self, other]).is_float:

@@ -31,7 +31,7 @@ from uopc.tensor.arguments import (
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.ops import einops
 from uopc.tensor.ops.base import TensorBase
-from uopc.tensor.sizes import at_most, same_size, value_now, with_value
+from uopc.tensor.sizes import at_most, is_automatic, is_zero_now, same_size, value_now, with_value
 
 # A split into at most this many pieces uses constant starts, so that its gradient is a fusable pad.
 _FEW_PIECES = 4
@@ -58,7 +58,8 @@ def _resolved_shape(op: str, shape: Shape, sizes: Sequence[Any]) -> Shape:
     target = asked
     if -1 in asked:
         known = [size for size in asked if size != -1]
-        if len(known) < len(asked) - 1 or 0 in known:
+        has_zero = 0 in known or any(is_automatic(size) and is_zero_now(size) for size in known)
+        if len(known) < len(asked) - 1 or has_zero:
             raise ShapeError(f"{op}: cannot work out the -1 in {asked} for the shape {shape}")
         target = replace_axis(asked, asked.index(-1), _missing_size(known, shape))
     target = shape_of(op, target)
