@@ -361,3 +361,12 @@ def test_declared_dimensions_compile_nothing_after_the_first_run(nodes):
     for height, width in (4, 9), (12, 7), (8, 40):
         assert_right(model, session, x=normal(1, 2, height, width))
     assert GlobalCounters.compile_count == before
+
+
+def test_the_true_elements_of_an_empty_input():
+    text = """g (float[2, N] x) => (y) {
+        at = NonZero (x)
+        rows = Transpose (at)
+        y = GatherND (x, rows)
+    }"""
+    assert session_of(text).run(None, {"x": normal(2, 0)})[0].shape == (0,)

@@ -169,6 +169,7 @@ def window(x: UOp, axis: int, taps: int, step: int = 1, dilation: int = 1) -> UO
     """Sliding windows: `axis` counts them, and a new last axis has each one's `taps`."""
     count = maximum((x.shape[axis] - (taps - 1) * dilation - 1) // step + 1, 0)
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :], taps)
+    step = 1 if count == 1 else step  # So that pools over whole images of any size share a plan.
     return UOp(Ops.WINDOW, x.dtype, (x,), Window(axis, step, dilation), shape)
 
 

@@ -96,7 +96,7 @@ def cut_into_kernels(
         elif node.op is Ops.SCAN:
             own_kernel.add(node)
             reasons[node] = "a scan is a kernel of its own"
-    own_kernel.update(flags)
+    own_kernel.update([*list(results)[:early], *flags])
     reasons |= dict.fromkeys(flags, "it checks indices, before anything is overwritten")
     reasons = dict.fromkeys(results, "it is a result, which a tensor holds") | reasons
 

@@ -5,6 +5,7 @@ axis that has changed or a size that depends on data. It stands for a number: th
 behave just as it would with that number, and its caller never sees the variable.
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -75,6 +76,11 @@ class Bindings(dict[UOp, UOp]):
             numbers = {variable: const(self.for_caller(variable)) for variable in variables}
             return as_dim(substitute([size], self | numbers)[0])
         return _canonical(self.bind(size))
+
+    def text_for_caller(self, text: str) -> str:
+        """A message with numbers for the names of its automatic variables."""
+        numbers = {var.arg.name: str(self.for_caller(var)) for var in self.automatic if var in self}
+        return re.sub(r"\w+", lambda word: numbers.get(word[0], word[0]), text)
 
     def shape_for_caller(self, shape: Shape) -> Shape:
         return tuple(map(self.for_caller, shape))

@@ -243,3 +243,41 @@ def test_a_shared_plan_is_tuned_within_its_buffers():
     source = dag.slice_(buffer(None, (rows, 64), dtypes.float32), [0, 0], (taken, 64), (3, 1))
     (kernel,) = kernels_of(source + 1, None, "CPU")
     assert max(spec.length for spec in _buffers_of(kernel)) == (3 * 22 + 1) * 64
+
+
+@unchanged_by_jit()
+def test_a_draw_of_one_number_keeps_the_stream(decorate):
+    draw = decorate(lambda x: (x + Tensor.randn(x.shape[0]), Tensor.rand(2)))
+    for size in 4, 6, 1, 3:
+        yield from draw(ramp(size))
+
+
+@unchanged_by_jit()
+def test_a_list_of_indices_is_checked_at_its_line(decorate):
+    @decorate
+    def sixth_or_sum(x):
+        try:
+            return x[[5]]
+        except IndexError:
+            return x.sum(0)
+
+    for rows in 6, 8, 2, 7:
+        yield sixth_or_sum(ramp(rows, 2))
+
+
+def test_a_bad_index_is_reported_with_the_number():
+    pick = jit(lambda x, index: x[index], varying={"x": {0: "rows"}})
+    with pytest.raises(IndexError, match="an axis of size 3,"):
+        pick(ramp(3), Tensor([5]))
+
+
+def test_a_bad_size_gives_no_warning_about_speed():
+    pool = jit(lambda x: x.max_pool2d(3), varying={"x": {2: "height"}})
+    with pytest.raises(ShapeError):
+        pool(ramp(1, 1, 2, 5))
+
+
+def test_pools_over_whole_images_share_a_plan():
+    pool = jit(lambda x: x.avg_pool2d(x.shape[2:]))
+    counts = [compilations(pool, ramp(2, 3, n, n + 1)) for n in (4, 6, 7, 9, 12)]
+    assert counts[3:] == [0, 0]

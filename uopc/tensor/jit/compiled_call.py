@@ -169,7 +169,11 @@ class CompiledCall:
         if not cached and self.guard.stable_epoch is MutationEpoch.current:
             self.guard.cache_closure(tensors, self._writes, copies, table)
         take_size = functools.partial(self.guard.take_size, bindings) if self._reads_sizes else None
-        for index, memory in enumerate(plan.run(table, bindings, take_size)):
+        try:
+            memories = plan.run(table, bindings, take_size)
+        except IndexError as error:
+            raise IndexError(bindings.text_for_caller(str(error))) from None
+        for index, memory in enumerate(memories):
             new = self._new[index]
             like = new.value
             shape = like.shape if like.inputs is like.src else bindings.shape_for_caller(like.shape)

@@ -114,6 +114,7 @@ class SizeFamily:
                 report.gives_up(positions, str(need))
                 bindings.forget(bindings.automatic)
                 continue
+            report.succeeds()
             self._errors += bool(fixed_now - self._pinned)
             return result
 

@@ -239,11 +239,13 @@ class IndexingOps(TensorBase):
         """Indices from 0 to `size - 1`. An array is checked now, a tensor when it is computed."""
         if isinstance(array, TensorBase):
             return self._as_tensor("index", array)._to(self.device)._checked_index("index", size)
+        if array.size and (isinstance(size, int) or is_automatic(size)):
+            for index in int(array.max()), int(array.min()):
+                if not at_most(max(index + 1, -index), size):
+                    length = with_value(size)
+                    raise IndexError(f"index: {index} is out of range for an axis of size {length}")
         if not isinstance(size, int):
             return self._as_tensor("index", array.astype(np.int64))._checked_index("index", size)
-        if array.size and not -size <= int(array.min()) <= int(array.max()) < size:
-            bad = array.max() if int(array.max()) >= size else array.min()
-            raise IndexError(f"index: {bad} is out of range for an axis of size {size}")
         indices = array.astype(np.int64) % max(size, 1)
         return self._wrap(upload(indices, self.device, position_type(size)), owns_buffer=True)
 

@@ -16,7 +16,7 @@ from uopc.engine.transfer import move
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.ir import dag
 from uopc.ir.ops import Ops
-from uopc.ir.symbolic import as_dim, product
+from uopc.ir.symbolic import as_dim, maximum, product
 from uopc.ir.uop import Dim, Shape, UOp
 from uopc.settings import current
 from uopc.tensor.arguments import device_of, shape_of, warn_if_trained
@@ -58,12 +58,13 @@ def _join_words(low: UOp, high: UOp) -> UOp:
 
 
 def _advanced(counter: UOp, count: Dim) -> UOp:
+    count = maximum(count, 2)  # 0 and 1 would be constants, and need kernels of their own.
     if isinstance(count, UOp):
-        return counter + count.alu(Ops.MAX, 2).cast(dtypes.uint64)
+        return counter + count.cast(dtypes.uint64)
     if counter.op is Ops.ADD and (earlier := counter.rhs).op is Ops.VAR:
         # One sum, not a chain: building a model makes hundreds of draws before any is computed.
         counter, count = counter.lhs, count + earlier.arg.bits
-    return counter + dag.scalar(max(count, 2), dtypes.uint64)  # 0 and 1 would be constants.
+    return counter + dag.scalar(count, dtypes.uint64)
 
 
 def _unit_float(word: UOp, bits: int) -> UOp:
