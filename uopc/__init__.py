@@ -15,6 +15,7 @@ from uopc.profiling import profile
 from uopc.settings import Context
 from uopc.tensor import Tensor, custom_gradient, no_grad
 from uopc.tensor.jit import jit
+from uopc.tensor.subgraphs import checkpoint, scan, while_loop
 from uopc.tensor.variable import Variable
 from uopc.viz import register_drawings as _register_drawings
 
@@ -29,10 +30,13 @@ __all__ = [
     "Tensor",
     "TinyJit",
     "Variable",
+    "checkpoint",
     "custom_gradient",
     "dtypes",
     "jit",
     "nn",
     "no_grad",
     "profile",
+    "scan",
+    "while_loop",
 ]

@@ -22,7 +22,7 @@ from tools.cuda_driver import ptxas
 from uopc import Tensor, dtypes
 from uopc.codegen.cuda import render_cuda
 from uopc.dtype import VOID
-from uopc.engine import plan
+from uopc.engine import layout
 from uopc.ir.kernel import Kernel, load, make_loops, make_range, param, store
 from uopc.ir.ops import ELEMENTARY, Axis, AxisType, Ops, Var
 from uopc.ir.uop import UOp
@@ -143,7 +143,7 @@ def test_scatters_and_scans_are_parallel():
 
 
 def test_graphs_that_are_cut_for_a_gpu_keep_their_values(monkeypatch):
-    monkeypatch.setattr(plan, "cut_into_kernels", lambda roots, *_: cut_into_kernels(roots, GPU))
+    monkeypatch.setattr(layout, "cut_into_kernels", lambda roots, *_: cut_into_kernels(roots, GPU))
     rng = np.random.default_rng(0)
     x, image = rng.integers(-9, 9, (2, 40013)) / 4, rng.integers(-9, 9, (1, 2, 7, 7)) / 4
     along_rows, along_columns = Tensor(x.astype("f4")), Tensor(x.T.astype("i2"))

@@ -36,12 +36,12 @@ row("getitem", lambda x, i: x[i] ** 3, (4, 3), np.array([1, 1, 2]), dtypes=DOUBL
 row("getitem", lambda x, i: x[:, i], (4, 3), np.array(2))
 row("getitem", lambda x, i, j: x[i, 1:, j], (4, 3, 2), np.array([[3], [0]]), np.array([1, 0, 1]))
 row("getitem", lambda x, i: x[i, :, [1, 0]], (4, 3, 2), np.array(2))
-row("getitem", lambda x, mask: x[mask], (3, 4, 2), MASK, reads=True)
-row("getitem", lambda x: (x[x > 0], x[x > 99]), (3, 4), reads=True)
-row("getitem", lambda x: (x[None], x[...], x[x == x]), (), reads=True)
+row("getitem", lambda x, mask: x[mask], (3, 4, 2), MASK)
+row("getitem", lambda x: (x[x > 0], x[x > 99]), (3, 4))
+row("getitem", lambda x: (x[None], x[...], x[x == x]), ())
 row("setitem", lambda x, mask: written(x, mask, -INF), (3, 4, 2), MASK)
 row("setitem", written, (3, 4, 2), MASK, ())
-row("setitem", written, (3, 4, 2), MASK, (4, 1), reads=True)
+row("setitem", written, (3, 4, 2), MASK, (4, 1))
 row("setitem", written, (3, 4), np.array([2, -3]), (4,), dtypes=FLOATS)
 row("setitem", lambda x, value: written(x, 1, value) ** 3, (3, 4), (1, 1, 4), order=2)
 
@@ -69,7 +69,7 @@ for how in "sum", "prod", "mean", "amax", "amin":
         if how != "mean":
             row("scatter_reduce", reduced, (3, 4), PLACES, (2, 3), dtypes=["int32"])
 
-row("masked_select", lambda x, mask: x.masked_select(mask), (2, 3, 4), MASK, dtypes=ALL, reads=True)
+row("masked_select", lambda x, mask: x.masked_select(mask), (2, 3, 4), MASK, dtypes=ALL)
 for size in 0, 2, 6:
     row(
         "masked_select",
@@ -80,10 +80,10 @@ for size in 0, 2, 6:
     theirs = methodcaller("nonzero_static", size=size, fill_value=-1)
     row("nonzero", methodcaller("nonzero", size, -1), MASK, theirs=theirs)
 for data in MASK, (), (0, 2), values([0, NAN, -0.0, 2]):
-    row("nonzero", lambda x: x.nonzero(), data, reads=True)
+    row("nonzero", lambda x: x.nonzero(), data)
 for labels in PLACES, np.array(1):
     row("one_hot", lambda x: x.one_hot(4), labels, theirs=lambda x: F.one_hot(x, 4))
-    row("one_hot", lambda x: x.one_hot(), labels, theirs=F.one_hot, reads=True)
+    row("one_hot", lambda x: x.one_hot(), labels, theirs=F.one_hot)
 
 row("clone contiguous", lambda x: (x.clone(), x.T.contiguous(), (x * x).contiguous()), (2, 3))
 row("detach", lambda x: x * x.detach(), (2, 3))

@@ -1,15 +1,16 @@
 """The kernels that a `realize` would run, found without running or compiling any."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator
 
 from uopc.engine.backend import target_of
 from uopc.engine.compile import opts_text, scheduled
+from uopc.engine.layout import lay_out
 from uopc.engine.observe.attribution import PlanAtCallSite, PlanInfo
 from uopc.engine.observe.format import counted, kernel_details, size
 from uopc.engine.observe.kernel_names import NAMES, KernelNames, ScheduledKernel
 from uopc.engine.observe.records import Edge, ExplanationData, KernelRecord
-from uopc.engine.plan import lay_out
 from uopc.engine.select import opts_for, opts_from
 from uopc.engine.signature import reachable, signature_of
 from uopc.engine.storage import LOCK, Storage, buffer, memo, pending_writes
@@ -25,10 +26,17 @@ class Explanation(ExplanationData):
         if not self.kernels:
             return "No kernels: nothing is left to compute."
         parts = [counted(len(self.kernels), "kernel")]
+        launches: dict[object, list[int]] = defaultdict(list)  # Of one kernel for the same lines.
         for number, kernel in enumerate(self.kernels):
+            launches[kernel.name, *[line[:3] for line in kernel.lines]].append(number)
+        for number, *later in launches.values():
+            kernel = self.kernels[number]
             earlier = [str(edge.producer + 1) for edge in self.edges if edge.consumer == number]
             reads = f", reads {', '.join(earlier)}" if earlier else ""
-            head = f"{kernel.name}: {kernel.flops:,} FLOP, {size(kernel.bytes)}{reads}"
+            again = (
+                f", and {counted(len(later), 'more launch')} up to {later[-1] + 1}" if later else ""
+            )
+            head = f"{kernel.name}: {kernel.flops:,} FLOP, {size(kernel.bytes)}{reads}{again}"
             parts.append(f"{f'{number + 1}.':<3} {head}\n{kernel_details(kernel)}")
         return "\n\n".join(parts)
 
@@ -73,4 +81,4 @@ def _plans(
         name = names.give(str(scheduler), kernel, target, opts_text(scheduler))
         chosen_by = opts_from(kernel, target, opts)
         schedules[ast] = ScheduledKernel(name, kernel, target, opts, chosen_by)
-    yield PlanInfo(calls, schedules, layout.graph, layout.node_ids).at_call_site(signature)
+    yield PlanInfo(layout, schedules).at_call_site(signature)

@@ -1,4 +1,4 @@
-"""Host calls: steps of a plan that run a Python function, such as an all-reduce.
+"""Host calls: steps of a plan that Python takes, such as an all-reduce.
 
 To the compiler, what a host call sends is an output and what it receives is an input. Only the
 order of the plan's steps says that one follows from the other.
@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from uopc.engine.ordering import Step, copy_call, is_size_variable
+from uopc.engine.ordering import Call, copy_call
 from uopc.engine.signature import HostCallSlot
 from uopc.engine.table import SymbolicAllocator
-from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
 from uopc.rangeify import KernelCall, KernelGraph
 from uopc.runtime.devices import host_bytes
@@ -30,15 +29,10 @@ def with_host_calls(graph: KernelGraph, received: Sequence[UOp]) -> KernelGraph:
         copy = copy_call(sent, leaf)
         # Reading what the previous one received keeps them in program order, on every rank.
         dummies[sent], previous = copy._replace(buffers=(*copy.buffers, *previous)), copy.writes
-    calls = []
+    calls: list[Call] = []
     for call in graph.calls:
         calls += [call, *(dummies[value] for value in call.writes if value in dummies)]
     return graph._replace(calls=calls)
-
-
-def is_host_call(step: Step) -> bool:
-    written = step.writes[0] if isinstance(step, KernelCall) else None
-    return written is not None and (written.op is Ops.PARAM or is_size_variable(written))
 
 
 class LaunchListWithHostCalls:

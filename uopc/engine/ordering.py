@@ -2,12 +2,14 @@
 
 A value that replaces another takes over its buffer, so its kernel must wait for the readers of the
 old value. Where no order allows that, the old value is copied out first. No kernel writes *state*,
-the memory of an existing tensor, until every index check has passed and every size has been read.
+the memory of an existing tensor, until every index check has passed, every size has been read and
+every loop has ended. Among the orders that remain, it seeks one that keeps few bytes alive.
 """
 
 import heapq
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from uopc.dtype import INDEX, VOID
@@ -16,8 +18,8 @@ from uopc.ir import symbolic as sym
 from uopc.ir.kernel import Kernel, flat_index, load, make_loops, make_range, param, store
 from uopc.ir.ops import Axis, AxisType, Ops
 from uopc.ir.rewrite import substitute
-from uopc.ir.uop import UOp
-from uopc.rangeify import KernelCall, KernelGraph
+from uopc.ir.uop import UOp, post_order
+from uopc.rangeify import KernelCall, KernelGraph, LoopCall
 
 
 class CheckStep(NamedTuple):
@@ -27,7 +29,9 @@ class CheckStep(NamedTuple):
     flag: UOp
 
 
-Step: TypeAlias = KernelCall | CheckStep
+_FEW_BYTES, _MANY_BYTES = 1 << 12, 1 << 20
+Call: TypeAlias = KernelCall | LoopCall
+Step: TypeAlias = Call | CheckStep
 
 
 class StepOrder(NamedTuple):
@@ -40,6 +44,11 @@ class StepOrder(NamedTuple):
 def is_size_variable(value: UOp) -> bool:
     """No kernel stores one, so a step that writes it is a host call that reads a size."""
     return value.op is Ops.VAR and value.dtype is INDEX
+
+
+def is_host_call(step: object) -> bool:
+    written = step.writes[0] if isinstance(step, KernelCall) else None
+    return written is not None and (written.op is Ops.PARAM or is_size_variable(written))
 
 
 def copy_call(source: UOp, copy: UOp) -> KernelCall:
@@ -64,7 +73,8 @@ def order(graph: KernelGraph, replaces: Sequence[int | None]) -> StepOrder:
     used = [value for call in calls for value in (*call.buffers, call.base) if value is not None]
     inputs = {value.arg.number: value for value in used if value.op is Ops.PARAM}
     sizes_read = [call.writes[0] for call in calls if is_size_variable(call.writes[0])]
-    before_checks = _computed_for([*graph.checks.values(), *sizes_read], calls)
+    loops = [call.writes[0] for call in calls if isinstance(call, LoopCall)]  # Ctrl-C may end one.
+    before_checks = _computed_for([*graph.checks.values(), *sizes_read, *loops], calls)
     state: dict[UOp, UOp | None] = {}  # Each such output, and its old value if a kernel reads that.
     for number, (value, slot) in enumerate(zip(graph.outputs, replaces, strict=True)):
         if slot is not None:
@@ -73,16 +83,17 @@ def order(graph: KernelGraph, replaces: Sequence[int | None]) -> StepOrder:
                 calls.append(copy_call(value, outputs[number]))
             state[outputs[number]] = inputs.get(slot)
     calls, owners, overwrites = _share_buffers(calls, outputs, state, before_checks)
-    steps, first_write = _Sequencer(calls, graph.checks, owners, overwrites, set(state)).run()
+    sequencer = _Sequencer(calls, graph.checks, owners, overwrites, set(state), set(outputs))
+    steps, first_write = sequencer.run(before_checks)
     return StepOrder(steps, first_write, owners, outputs)
 
 
-def _inputs_of(call: KernelCall) -> list[UOp]:
+def _inputs_of(call: Call) -> list[UOp]:
     base = [] if call.base is None else [call.base]
     return [*call.reads, *filter(is_size_variable, call.scalars), *base]
 
 
-def _computed_for(values: list[UOp], calls: Sequence[KernelCall]) -> set[UOp]:
+def _computed_for(values: list[UOp], calls: Sequence[Call]) -> set[UOp]:
     """Everything that is written by the kernels on which `values` depend."""
     producer = {value: call for call in calls for value in call.writes}
     found: set[UOp] = set()
@@ -94,20 +105,18 @@ def _computed_for(values: list[UOp], calls: Sequence[KernelCall]) -> set[UOp]:
 
 
 def _share_buffers(
-    calls: list[KernelCall], outputs: list[UOp], state: dict[UOp, UOp | None], early: set[UOp]
-) -> tuple[list[KernelCall], dict[UOp, UOp], dict[UOp, UOp]]:
-    """Does each partial write in its base's buffer, or in a copy if the base is needed later.
+    calls: list[Call], outputs: list[UOp], state: dict[UOp, UOp | None], early: set[UOp]
+) -> tuple[list[Call], dict[UOp, UOp], dict[UOp, UOp]]:
+    """Does each partial write in its base's buffer, or in a copy if that is another value's.
 
     The `early` values precede a check, so they cannot be stored in state. Returns the calls with
     those copies, the `StepOrder.owners`, and the old value that each value overwrites.
     """
     owners: dict[UOp, UOp] = {}
     overwrites: dict[UOp, UOp] = {}
-    fixed, read_later = set(outputs), set()
-    result = []
+    fixed, result = set(outputs), list[Call]()
     for call in reversed(calls):
         result.append(call)
-        read_later.update(call.reads)
         for value in call.writes:
             owner, base = owners.setdefault(value, value), call.base
             old_state = state.get(owner)
@@ -116,11 +125,11 @@ def _share_buffers(
                     overwrites[value] = old_state
                 continue
             is_temporary = base.op is not Ops.PARAM and base not in fixed and base not in owners
-            if not is_temporary or base in read_later or (owner in state and base in early):
+            if not is_temporary or (owner in state and base in early):
+                assert isinstance(call, KernelCall)
                 copy = dag.distinct(value, "base")
                 result[-1] = call._replace(base=copy)
                 result.append(copy_call(base, copy))
-                read_later.add(base)
                 base = copy
                 if old_state is not None:
                     overwrites[copy] = old_state
@@ -128,12 +137,30 @@ def _share_buffers(
     return result[::-1], owners, overwrites
 
 
+def _lazy_ranks(calls: Sequence[Call], first: Sequence[int]) -> list[int]:
+    """An order in which each call comes just before it is needed, and `first` before the rest.
+
+    Of a call's inputs, the one with the longest chain behind it is computed first. Otherwise the
+    others would have to be kept for all that time.
+    """
+    producer = {value: number for number, call in enumerate(calls) for value in call.writes}
+    inputs = [[producer[v] for v in _inputs_of(call) if v in producer] for call in calls]
+    depths = [0] * len(calls)
+    for number in post_order(range(len(calls)), inputs.__getitem__):
+        inputs[number].sort(key=lambda other: (-depths[other], other))
+        depths[number] = 1 + max((depths[other] for other in inputs[number]), default=0)
+    read = {other for each in inputs for other in each}
+    roots = [*first, *(number for number in range(len(calls)) if number not in read)]
+    ranks = {number: rank for rank, number in enumerate(post_order(roots, inputs.__getitem__))}
+    return [ranks.get(number, 0) for number in range(len(calls))]
+
+
 class _Sequencer:
-    """A list scheduler. It keeps the calls' order, but puts off those that write state."""
+    """A list scheduler. A call that frees as much as it allocates runs at once, and others late."""
 
     def __init__(
-        self, calls: list[KernelCall], checks: dict[int, UOp], owners: dict[UOp, UOp],
-        overwrites: dict[UOp, UOp], state: set[UOp],
+        self, calls: list[Call], checks: dict[int, UOp], owners: dict[UOp, UOp],
+        overwrites: dict[UOp, UOp], state: set[UOp], outputs: set[UOp],
     ) -> None:  # fmt: skip
         self._calls, self._owners, self._overwrites = calls, owners, overwrites
         self._writes_state = [any(owners[v] in state for v in call.writes) for call in calls]
@@ -141,42 +168,91 @@ class _Sequencer:
         for number, flag in checks.items():
             self._checks[flag].append(CheckStep(number, flag))
         self._steps: list[Step] = []
+        self._temporary_bytes = {
+            value: sym.elements(value.shape) * value.dtype.itemsize
+            for value, owner in owners.items()
+            if owner not in outputs and value.op is not Ops.PARAM
+        }
+        self._reused = set(overwrites.values())  # Their buffers outlive them.
         # Calls go by their position in `calls`.
         self._pending_readers: dict[UOp, set[int]] = defaultdict(set)
         self._dependents: dict[UOp, list[int]] = defaultdict(list)
+        self._overwriters: dict[UOp, list[int]] = defaultdict(list)
         self._missing_inputs = [0] * len(calls)
         for number, call in enumerate(calls):
             for value in call.reads:
                 self._pending_readers[value].add(number)
+            for value in overwrites.keys() & call.writes:
+                self._overwriters[overwrites[value]].append(number)
             for value in owners.keys() & _inputs_of(call):
                 self._dependents[value].append(number)
                 self._missing_inputs[number] += 1
 
-    def run(self) -> tuple[list[Step], int]:
-        """The steps, and the first of them that writes state."""
+    def run(self, early: set[UOp]) -> tuple[list[Step], int]:
+        """The steps, and the first of them that writes state. All `early` values precede that."""
         for flag, checks in self._checks.items():  # A flag that no kernel computes is tested first.
             self._steps += [] if flag in self._owners else checks
-        ready = [(self._writes_state[n], n) for n, k in enumerate(self._missing_inputs) if not k]
-        heapq.heapify(ready)
-        blocked: list[int] = []
-        first_write = None
-        while ready or blocked:
-            if ready:
-                _, number = heapq.heappop(ready)
-                if self._would_clobber(number):
-                    blocked.append(number)
-                    continue
-            else:
-                number = next((n for n in blocked if not self._would_clobber(n)), blocked[0])
-                blocked.remove(number)
+        calls = self._calls
+        may_fail = {n for n, x in enumerate(calls) if x.writes[0] in early or is_host_call(x)}
+        decisive = [n for n in sorted(may_fail) if self._is_decisive(calls[n])]
+        ranks, first_write = _lazy_ranks(calls, decisive), None
+        left, held_back = set(range(len(calls))), dict[int, None]()
+        ready: list[tuple[float, int, int]] = []
+
+        def consider(numbers: Iterable[int]) -> None:
+            for number in numbers:
+                if number in left and not self._missing_inputs[number]:
+                    heapq.heappush(ready, (self._urgency(number), ranks[number], number))
+
+        consider(range(len(calls)))
+        while ready or held_back:
+            if not ready:  # What is held back is in its own way.
+                number = min(held_back, key=lambda n: self._cost_of_forcing(n, bool(may_fail)))
                 for old in self._would_clobber(number):
                     self._copy_out(old)
+            elif (number := heapq.heappop(ready)[-1]) not in left:
+                continue
+            elif self._would_clobber(number) or (
+                first_write is None and self._must_wait(number, bool(may_fail))
+            ):
+                held_back[number] = None
+                continue
             if self._writes_state[number] and first_write is None:
                 first_write = len(self._steps)
-            for dependent in self._emit(number):
-                heapq.heappush(ready, (self._writes_state[dependent], dependent))
-        assert not any(self._missing_inputs), "the kernels of a plan wait for each other"
+                consider(held_back)
+            left.remove(number)
+            held_back.pop(number, None)
+            consider(self._emit(number))
+            if number in may_fail:
+                may_fail.remove(number)
+                consider(() if may_fail else held_back)
+        assert not left, "the kernels of a plan wait for each other"
         return self._steps, len(self._steps) if first_write is None else first_write
+
+    def _must_wait(self, number: int, may_fail: bool) -> bool:
+        """Ctrl-C cannot stop a run that has written state, so only memory brings that forward."""
+        if not self._writes_state[number]:
+            return False
+        kept = sum(self._temporary_bytes.get(value, 0) for value in self._calls[number].reads)
+        return may_fail or kept < _MANY_BYTES
+
+    def _cost_of_forcing(self, number: int, may_fail: bool) -> tuple[bool, bool]:
+        return may_fail and self._writes_state[number], bool(self._would_clobber(number))
+
+    def _is_decisive(self, call: Call) -> bool:
+        """Whether the run may end at it."""
+        is_checked = not self._checks.keys().isdisjoint(call.writes)
+        return is_checked or isinstance(call, LoopCall) or is_host_call(call)
+
+    def _urgency(self, number: int) -> float:
+        """The bytes that a call allocates, or infinity if that is more than it frees."""
+        call, nbytes = self._calls[number], self._temporary_bytes
+        new = [value for value in call.writes if value not in self._overwrites]
+        last = [
+            v for v in call.reads if len(self._pending_readers[v]) == 1 and v not in self._reused
+        ]
+        allocated, freed = (sum(nbytes.get(value, 0) for value in each) for each in (new, last))
+        return 0 if allocated < _FEW_BYTES else allocated if allocated <= freed else math.inf
 
     def _would_clobber(self, number: int) -> list[UOp]:
         """The values that this call would overwrite while something still has to read them."""
@@ -198,14 +274,15 @@ class _Sequencer:
             self._calls[number] = call._replace(buffers=buffers)
 
     def _emit(self, number: int) -> list[int]:
-        """Appends a call, and the checks of its results. Returns the calls that become ready."""
-        call, ready = self._calls[number], []
+        """Appends a call, and the checks of its results. Returns the calls that this affects."""
+        call, ready = self._calls[number], list[int]()
         self._steps.append(call)
         for value in call.reads:
-            self._pending_readers[value].discard(number)
+            (readers := self._pending_readers[value]).discard(number)
+            ready += [*readers, *self._overwriters[value]] if len(readers) <= 1 else []
         for value in call.writes:
             self._steps += self._checks.get(value, ())
             for dependent in self._dependents[value]:
                 self._missing_inputs[dependent] -= 1
-                ready += [] if self._missing_inputs[dependent] else [dependent]
+                ready.append(dependent)
         return ready

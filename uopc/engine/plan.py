@@ -1,11 +1,11 @@
 """A plan: the compiled kernels of one graph signature, in order, ready to run on any buffers.
 
-Making one takes four steps. `lay_out` cuts the graph into kernels and orders them. `_assign_memory`
+Making one takes four steps. `lay_out` cuts the graph into kernels and orders them. `assign_memory`
 gives each value a slot of the table or a range of the arena. `load_all` schedules and compiles the
 kernels. The back end then encodes the launches as one launch list.
 
 Each run brings a `Table` of words: the inputs' addresses, the scalars and the outputs' addresses.
-The plan appends the sizes of its pattern if it has one, and the addresses of its arena and bins.
+The plan appends its pattern's sizes, its loops' slots, and the addresses of its arena and bins.
 `start` runs every step that precedes the first write to an existing tensor, which includes all
 index checks, so a failed run changes nothing. `finish` runs the rest. Between the two, `realize`
 saves the old values that other graphs still read.
@@ -15,34 +15,33 @@ from __future__ import annotations
 
 import copy
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from uopc import settings
-from uopc.engine import arena
 from uopc.engine.backend import backend_for, target_of
 from uopc.engine.compile import LoadedKernel
 from uopc.engine.counters import GlobalCounters
-from uopc.engine.host_calls import LaunchListWithHostCalls, is_host_call, with_host_calls
+from uopc.engine.flatten import FIRST_PLACE, Place, PlacedStep
+from uopc.engine.host_calls import LaunchListWithHostCalls
+from uopc.engine.layout import lay_out
 from uopc.engine.observe import debug, dump, find_nan
 from uopc.engine.observe.attribution import PlanAtCallSite, PlanInfo, work_in_plan
 from uopc.engine.observe.recorder import RECORDERS, note_launch, note_run, note_span
-from uopc.engine.ordering import CheckStep, Step, StepOrder, is_size_variable, order
+from uopc.engine.ordering import CheckStep, is_host_call
+from uopc.engine.placement import assign_memory
 from uopc.engine.select import load_all
 from uopc.engine.signature import GraphSignature, Resized
 from uopc.engine.size_formulas import size_evaluator
-from uopc.engine.storage import size_in_bytes
-from uopc.engine.table import Phase, SymbolicAllocator, Table
+from uopc.engine.table import SymbolicAllocator, Table
 from uopc.ir import symbolic as sym
 from uopc.ir.kernel import Kernel
 from uopc.ir.ops import Ops
-from uopc.ir.uop import Dim, UOp
-from uopc.rangeify import KernelCall, KernelGraph, cut_into_kernels
-from uopc.runtime.devices import MEMORY
+from uopc.ir.uop import UOp
+from uopc.runtime.devices import MEMORY, host_bytes
 from uopc.runtime.formulas import Evaluator
-from uopc.runtime.steps import Argument, StopIfSet
+from uopc.runtime.steps import Argument, Assign, Branch, ControlFlow, StopIfSet
 from uopc.target import Target
 
 
@@ -53,14 +52,15 @@ class Plan:
     ) -> None:  # fmt: skip
         """A `SizePattern` gives `resized`, and the `sizes` that make it this signature's graph."""
         began, compiled_before = time.perf_counter(), GlobalCounters.compile_count
-        backend, layout = backend_for(target), lay_out(signature, target, resized)
-        steps, self._first_write = layout.order.steps, layout.order.first_write
+        backend, layout = backend_for(target), lay_out(signature, target, resized, len(sizes))
+        steps, self._first_write = layout.flat.steps, layout.flat.first_write
         self.alignment, self._device, self._evaluate = backend.alignment, target.device, evaluate
         self.writes_state = any(slot is not None for slot in signature.replaces)
 
-        memory = _assign_memory(layout, signature, len(sizes), self.alignment)
+        memory = assign_memory(layout.flat, layout.outputs, signature, self.alignment)
         self._arena_bytes, self._allocate = memory.arena_bytes, MEMORY[target.device]
         self._sizes, self._bins = list(sizes), [0] * sum(len(p.bins) for p in memory.phases)
+        self._loop_slots = [0] * (layout.flat.end_slot - signature.first_free_slot - len(sizes))
         is_symbolic = any(phase.outputs or phase.bins for phase in memory.phases)
         self._allocator = SymbolicAllocator(memory.phases, self._device) if is_symbolic else None
 
@@ -70,8 +70,9 @@ class Plan:
         schedules, self._code = load_all([call.kernel for call in calls], target, is_collective)
         encoded = [_encode(step, memory.locations, self._code) for step in steps]
         self._launch_list = backend.launch_list(encoded, self._first_write)
+        self._control = ControlFlow(encoded)
         if signature.host_calls:
-            host_steps = [index for index, step in enumerate(steps) if is_host_call(step)]
+            host_steps = [index for index, step in enumerate(steps) if is_host_call(step.action)]
             by_step = dict(zip(host_steps, signature.host_calls, strict=True))
             self._launch_list = LaunchListWithHostCalls(
                 self._launch_list, self._device, by_step, self._allocator
@@ -79,12 +80,18 @@ class Plan:
 
         # For each step that is a kernel, or a check, its number among those.
         self._launch_numbers = {step: number for number, step in enumerate(layout.launches)}
-        self._check_numbers = {i: s.number for i, s in enumerate(steps) if isinstance(s, CheckStep)}
+        self._check_numbers = {
+            index: step.action.number
+            for index, step in enumerate(steps)
+            if isinstance(step.action, CheckStep)
+        }
         self._step_count = len(steps)
         self._work = [amount for call in calls for amount in work_in_plan(call)]
-        totals = [sym.as_dim(sym.add(*self._work[part::2])) for part in (0, 1)]
-        self._total_work = size_evaluator(totals)
-        self._info = PlanInfo(calls, schedules, layout.graph, layout.node_ids)
+        runs = [steps[index].runs for index in layout.launches]
+        amounts = [1] * len(runs), self._work[::2], self._work[1::2]
+        totals = [sym.add(*map(sym.product, zip(runs, each, strict=True))) for each in amounts]
+        self._total_work = size_evaluator([*map(sym.as_dim, totals)])
+        self._info = PlanInfo(layout, schedules)
         self._timed: PlanAtCallSite | None = None  # Set while a run's launches are being timed.
 
         compiled = GlobalCounters.compile_count - compiled_before
@@ -110,7 +117,8 @@ class Plan:
         run = self._launch_list.run if self._timed is None else self._run
         GlobalCounters.kernel_count += len(self._launch_numbers)
         stopped = run(table, 0, None if whole else self._first_write)
-        flops, nbytes = self._total_work(table)
+        launches, flops, nbytes = self._total_work(table)
+        GlobalCounters.kernel_count += launches - len(self._launch_numbers)  # Loops repeat some.
         GlobalCounters.global_ops += flops
         GlobalCounters.global_mem += nbytes
         return None if stopped < 0 else signature.checks[self._check_numbers[stopped]]
@@ -120,6 +128,7 @@ class Plan:
 
     def _complete(self, table: Table) -> None:
         table += self._sizes
+        table += self._loop_slots
         if self._arena_bytes:
             table.arena = memory = self._allocate(self._arena_bytes)
         table.append(memory.address if self._arena_bytes else 0)
@@ -148,14 +157,14 @@ class Plan:
             if now.debug >= 3:
                 debug.show_kernels(plan)
             plan.shown_for = request
-        note_run(plan)
+        note_run(plan, table)
         return plan if now.debug >= 2 or RECORDERS else None
 
-    def _run(self, table: Sequence[int], start: int, stop: int | None) -> int:
+    def _run(self, table: Table, start: int, stop: int | None) -> int:
         if (plan := self._timed) is None:
             return self._launch_list.run(table, start, stop)
         work = self._work_of_each(table)
-        for step in range(self._step_count)[start:stop]:
+        for step in self._control.walk(table, range(self._step_count)[start:stop], self._is_set):
             if step in self._launch_numbers:
                 began, seconds = time.perf_counter(), self._launch_list.time(table, step, step + 1)
                 number = self._launch_numbers[step]
@@ -169,88 +178,25 @@ class Plan:
                 work = self._work_of_each(table)
         return -1
 
-
-class PlanLayout(NamedTuple):
-    """A plan before anything is scheduled or compiled."""
-
-    graph: KernelGraph
-    node_ids: dict[UOp, int]  # Of each UOp of the graph that was cut.
-    order: StepOrder
-    launches: dict[int, KernelCall]  # The steps that are kernels, by their index among all steps.
+    def _is_set(self, address: int) -> bool:
+        with host_bytes(self._device, address, 1) as flag:
+            return bool(flag[0])
 
 
-def lay_out(
-    signature: GraphSignature, target: Target, resized: Sequence[Resized] = ()
-) -> PlanLayout:
-    nodes, leaves = signature.abstract(resized)
-    outputs = [nodes[signature.node_ids[output]] for output in signature.outputs]
-    graph = cut_into_kernels(outputs, target, len(signature.host_calls))
-    graph = with_host_calls(graph, [leaves[call.received_slot] for call in signature.host_calls])
-    ordered = order(graph, signature.replaces)
-    steps = enumerate(ordered.steps)
-    launches = {i: s for i, s in steps if isinstance(s, KernelCall) and not is_host_call(s)}
-    return PlanLayout(graph, {node: n for n, node in enumerate(nodes)}, ordered, launches)
-
-
-class _MemoryLayout(NamedTuple):
-    locations: dict[UOp, Argument]  # Of each value that a step uses.
-    arena_bytes: int
-    phases: list[Phase]
-
-
-def _assign_memory(
-    layout: PlanLayout, signature: GraphSignature, pattern_slots: int, alignment: int
-) -> _MemoryLayout:
-    ordered, arena_slot = layout.order, signature.first_free_slot + pattern_slots
-    sizes_read = [call.received_slot for call in signature.host_calls if call.function is None]
-    phases = [Phase({}, {}) for _ in range(len(sizes_read) + 1)]
-
-    def phase_of(nbytes: Dim) -> int | None:
-        slots = {var.arg.slot for var in sym.variables_in([nbytes])}
-        reads = [number for number, slot in enumerate(sizes_read, 1) if slot in slots]
-        return max(reads, default=0) if slots else None
-
-    locations: dict[UOp, Argument] = {}
-    for slot, value in enumerate(ordered.outputs, signature.first_output_slot):
-        locations[value] = Argument(slot)
-        if (phase := phase_of(nbytes := size_in_bytes(value))) is not None:
-            phases[phase].outputs[slot] = nbytes
-    lifetimes: dict[UOp, arena.Lifetime] = {}
-    for index, step in enumerate(ordered.steps):
-        for value in [step.flag] if isinstance(step, CheckStep) else step.buffers:
-            if value.op is Ops.PARAM:
-                locations[value] = Argument(value.arg.number)
-            elif is_size_variable(value):
-                continue
-            elif (owner := ordered.owners[value]) in lifetimes:
-                lifetimes[owner] = lifetimes[owner]._replace(last_step=index)
-            elif owner not in locations:
-                lifetimes[owner] = arena.Lifetime(index, index, size_in_bytes(owner))
-
-    by_phase: dict[int | None, dict[UOp, arena.Lifetime]] = defaultdict(dict)
-    for owner, lifetime in lifetimes.items():
-        by_phase[phase_of(lifetime.nbytes)][owner] = lifetime
-    offsets, arena_bytes = arena.pack(by_phase[None], alignment)
-    locations |= {owner: Argument(arena_slot, offset) for owner, offset in offsets.items()}
-    first_bin = arena_slot + 1
-    for number, (_, bins) in enumerate(phases):
-        bin_of, sizes = arena.pack_in_bins(by_phase[number], alignment)
-        locations |= {owner: Argument(first_bin + n) for owner, n in bin_of.items()}
-        bins.update(enumerate(sizes, first_bin))
-        first_bin += len(sizes)
-    shared = {v: locations[owner] for v, owner in ordered.owners.items() if owner in locations}
-    return _MemoryLayout(locations | shared, arena_bytes, phases)
-
-
-def _encode(step: Step, locations: Mapping[UOp, Argument], code: Mapping[UOp, LoadedKernel]) -> Any:
+def _encode(
+    step: PlacedStep, locations: Mapping[Place, Argument], code: Mapping[UOp, LoadedKernel]
+) -> Any:
     """The step as a launch list takes it."""
-    if isinstance(step, CheckStep):
-        return StopIfSet(locations[step.flag])
-    if is_host_call(step):  # This only keeps the steps' indices: it is never run.
+    action, places, _ = step
+    if isinstance(action, Assign | Branch):
+        words: Any = [locations[places[0]] if x is FIRST_PLACE else x for x in action]
+        return type(action)(*words)
+    if isinstance(action, CheckStep):
+        return StopIfSet(locations[places[0]])
+    if is_host_call(action):  # This only keeps the steps' indices: it is never run.
         return StopIfSet(Argument(0))
-    buffers = [locations[value] for value in step.buffers]
-    scalars = [Argument(scalar.arg.slot) for scalar in step.scalars]
-    return code[step.kernel.ast].launcher((*buffers, *scalars))
+    scalars = [Argument(scalar.arg.slot) for scalar in action.scalars]
+    return code[action.kernel.ast].launcher((*map(locations.__getitem__, places), *scalars))
 
 
 def kernels_of(value: UOp, target: Target | None, device: str) -> list[Kernel]:

@@ -42,13 +42,39 @@ def realize(storages: Sequence[Storage]) -> None:
     with LOCK:
         try:
             pending = [s for s in dict.fromkeys((*storages, *writes)) if s.is_pending]
+            reads = _small_reads_of(pending)
+            pending += reads.values()
             for device in dict.fromkeys([storage.device for storage in pending]):
                 _realize([s for s in pending if s.device == device], device, pending)
+            _release(reads, pending)
         except (IndexError, KeyboardInterrupt):
             for storage in writes:
                 if storage.is_pending and not storage.value.checked:
                     run_with_next_realize(storage)
             raise
+
+
+def finish_small_reads(storages: Sequence[Storage]) -> None:
+    """Call before overwriting their memory by other means."""
+    if reads := _small_reads_of(storages):
+        realize([*reads.values()])
+        _release(reads, storages)
+
+
+def _small_reads_of(storages: Sequence[Storage]) -> dict[UOp, Storage]:
+    return {
+        alias: Storage(alias.memo.known, storage.device)
+        for storage in storages
+        if storage.small_reads
+        for alias in storage.small_reads
+    }
+
+
+def _release(reads: dict[UOp, Storage], storages: Sequence[Storage]) -> None:
+    for alias, computed in reads.items():
+        alias.memo.known = computed.value
+    for storage in storages if reads else ():
+        storage.small_reads = None
 
 
 def _realize(targets: list[Storage], device: str, all_pending: list[Storage]) -> None:

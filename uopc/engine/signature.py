@@ -91,6 +91,8 @@ class GraphSignature:
             elif op is Ops.CHECK:
                 self.checks.append(node)
                 arg = None
+            elif op is Ops.ITERATION:
+                arg = None
             elif op is Ops.CONST:
                 arg = repr(arg)
             if node.inputs is not node.src:
@@ -135,10 +137,12 @@ class GraphSignature:
             if op is Ops.BUFFER:
                 op, arg = Ops.PARAM, Slot(slots[node])
             elif op is Ops.VAR:
-                hint = self._hint_for(node) if node in sizes else 0
+                hint = self._hint_for(node) if node in sizes else arg.hint
                 arg = Var(str(slots[node]), arg.low, value or arg.high, None, hint)
             elif op is Ops.CHECK:
                 arg = Check("", checks[node])
+            elif op is Ops.ITERATION:
+                arg = node_id
             if op is Ops.CONST and value is not None:
                 done.append(as_uop(value))
             elif op is Ops.PAD and value:

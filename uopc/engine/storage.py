@@ -9,6 +9,9 @@ So `commit` makes a new BUFFER over the same memory, and if the old BUFFER is st
 `evict` copies its contents away before the kernels overwrite them. Usually nothing is copied.
 
 If a pending write fails its index check, the storage goes back to a value in its `undo_log`.
+
+A small read of a large storage, such as one row, would make `evict` copy all of it. So graphs hold
+such a read through an ALIAS, and it is computed before the storage is overwritten.
 """
 
 from __future__ import annotations
@@ -23,8 +26,8 @@ from uopc.dtype import DType
 from uopc.errors import JitError
 from uopc.ir.ops import Ops
 from uopc.ir.symbolic import evaluate, product
-from uopc.ir.uop import Dim, Shape, UOp
-from uopc.runtime.devices import MEMORY, AnyMemory, copy_to
+from uopc.ir.uop import Dim, Shape, UOp, is_fixed
+from uopc.runtime.devices import MEMORY, AnyMemory, bytes_in_use, copy_to
 from uopc.runtime.interrupts import interrupts_deferred
 from uopc.util.forks import hold_across_forks
 
@@ -35,6 +38,8 @@ hold_across_forks(LOCK)
 _BUFFER = Ops.BUFFER
 _NO_RANGES: frozenset[UOp] = frozenset()
 _MOST_HOLDERS = 4  # Thousands of live tensors may have one value, such as a block of zeros.
+_LARGE_BYTES = 1 << 20
+SMALL_FRACTION = 8  # A value this many times smaller is worth computing, to free the larger one.
 
 
 class Version:
@@ -75,12 +80,17 @@ def allocate(like: UOp, device: str) -> AnyMemory:
     return MEMORY[device](nbytes_of(like))
 
 
+def memory_in_use() -> int:
+    """In bytes, on all devices."""
+    return bytes_in_use()
+
+
 def memory_of(node: UOp) -> AnyMemory:
     memory: AnyMemory | None = node.arg.memory
     if memory is None:
         raise JitError(
-            "this tensor has no data: it comes from a trace that failed, "
-            "or memory ran out while its old value was being saved"
+            "this tensor has no data: it comes from a trace that failed, or from inside a loop "
+            "that did not return it, or memory ran out while its old value was being saved"
         )
     return memory
 
@@ -92,7 +102,7 @@ class Memo:
 
     def __init__(self) -> None:
         self.holders: list[weakref.ref[Storage]] = []  # Storages whose pending value it is.
-        self.known: UOp | None = None  # A BUFFER that holds it, once it is computed.
+        self.known: UOp | None = None  # A BUFFER that holds it, or what an ALIAS stands for.
         self.run = -1  # For rounding.py: the run that computed `known`.
         self.roundings: dict[int, int] | None = None  # Likewise for each sum it shows, by id.
         self.evaluated = False  # Whether a kernel has computed it before.
@@ -130,7 +140,8 @@ class Storage:
     """The value that a tensor and its views have now, and the memory that it ends up in."""
 
     __slots__ = (
-        "__weakref__", "buffer", "device", "may_be_aliased", "undo_log", "value", "watched",
+        "__weakref__", "buffer", "device", "may_be_aliased", "small_reads", "undo_log", "value",
+        "watched",
     )  # fmt: skip
     follows_device = False
 
@@ -140,6 +151,7 @@ class Storage:
         self.may_be_aliased = False  # Whether a graph may hold `buffer`.
         self.watched = False  # Whether a change to it bumps the `MutationEpoch`.
         self.undo_log: tuple[UOp, ...] = ()  # Values to fall back on if a pending write fails.
+        self.small_reads: weakref.WeakKeyDictionary[UOp, None] | None = None  # ALIASes.
         if not owns_buffer:
             self._become_holder(value)
 
@@ -169,6 +181,21 @@ class Storage:
     def read(self) -> UOp:
         self.may_be_aliased = True
         return self.value
+
+    def hold_view(self, value: UOp) -> UOp:
+        """What a graph should hold for this view of the present value."""
+        if self.buffer is None or (memory := self.buffer.arg.memory) is None:
+            return value
+        if memory.nbytes < _LARGE_BYTES or value.checked or not is_fixed(value.shape):
+            return value
+        if nbytes_of(value) * SMALL_FRACTION > memory.nbytes:
+            return value
+        alias = UOp(Ops.ALIAS, value.dtype, (), object(), value.shape)
+        memo(alias).known, alias.origin = value, value.origin
+        if self.small_reads is None:
+            self.small_reads = weakref.WeakKeyDictionary()
+        self.small_reads[alias] = None
+        return alias
 
     def write(self, value: UOp) -> None:
         if _thread.undo is not None:
@@ -200,17 +227,16 @@ class DeviceFollowingStorage(Storage):
 
 def make_writable(storages: Sequence[Storage]) -> None:
     """Call before overwriting their memory. Graphs that read the present version get a copy."""
-    if aliased := [storage for storage in storages if storage.may_be_aliased]:
-        with interrupts_deferred():
-            for storage in aliased:
-                replaced, storage.may_be_aliased = storage.commit(storage.memory), False
-                if replaced is not None and (old := replaced()) is not None:
-                    try:
-                        old.arg.memory = copy_to(storage.device, storage.memory)
-                    except BaseException:  # Nothing is written yet, so the old version stays.
-                        storage.value = storage.buffer = old
-                        storage.may_be_aliased = True
-                        raise
+    with interrupts_deferred():
+        for storage in storages:
+            replaced, storage.may_be_aliased = storage.commit(storage.memory), False
+            if replaced is not None and (old := replaced()) is not None:
+                try:
+                    old.arg.memory = copy_to(storage.device, storage.memory)
+                except BaseException:  # Nothing is written yet, so the old version stays.
+                    storage.value = storage.buffer = old
+                    storage.may_be_aliased = True
+                    raise
 
 
 def evict(replaced: Sequence[weakref.ref[UOp] | None]) -> None:

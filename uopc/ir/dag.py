@@ -3,7 +3,19 @@
 from collections.abc import Collection, Sequence
 
 from uopc.dtype import INDEX, DType, Number, convert, dtypes, integer_type, to_bits
-from uopc.ir.ops import MOVEMENT, Along, Check, Ops, Pad, Permute, Reduce, Slice, Var, Window
+from uopc.ir.ops import (
+    MOVEMENT,
+    Along,
+    Check,
+    Combine,
+    Ops,
+    Pad,
+    Permute,
+    Reduce,
+    Slice,
+    Var,
+    Window,
+)
 from uopc.ir.symbolic import as_dim, as_uop, ceildiv, maximum, product
 from uopc.ir.uop import Dim, Shape, UOp, const, upper
 
@@ -241,12 +253,22 @@ def update(base: UOp, values: UOp, view: UOp) -> UOp:
         return _update_through_a_bitcast(base, values, bitcast, later)
     if any(step.op not in (Ops.RESHAPE, Ops.PERMUTE) for step in steps):
         return UOp(Ops.UPDATE, base.dtype, (base, values, view), None, base.shape)
-    for step in reversed(steps):  # The view covers its base, so move the values back instead.
+    return undo_moves(values, steps)  # The view covers its base.
+
+
+def add_into(base: UOp, values: UOp, view: UOp) -> UOp:
+    """`base` with `values` added to `view`, which has no bitcast."""
+    return UOp(Ops.UPDATE, base.dtype, (base, values, view), Combine(Ops.ADD), base.shape)
+
+
+def undo_moves(x: UOp, steps: Sequence[UOp]) -> UOp:
+    """The array from which these reshapes and permutes would make `x`."""
+    for step in reversed(steps):
         if step.op is Ops.RESHAPE:
-            values = reshape(values, step.source.shape)
+            x = reshape(x, step.source.shape)
         else:
-            values = permute(values, [step.arg.order.index(i) for i in range(len(step.shape))])
-    return values
+            x = permute(x, [step.arg.order.index(i) for i in range(len(step.shape))])
+    return x
 
 
 def _update_through_a_bitcast(base: UOp, values: UOp, bitcast: UOp, later: list[UOp]) -> UOp:

@@ -16,6 +16,7 @@ class FastEnum(Enum):
 class Ops(FastEnum):
     # Leaves.
     BUFFER = auto()  # One version of a tensor's memory. arg: an object of the engine's.
+    ALIAS = auto()  # Stands for a value that the engine may replace by its BUFFER. arg: a tag.
     PARAM = auto()  # A buffer that is bound when a plan or kernel runs. arg: Slot.
     CONST = auto()  # arg: the number.
     VAR = auto()  # A scalar that is bound at run time. arg: Var.
@@ -91,10 +92,21 @@ class Ops(FastEnum):
     SCAN = auto()  # arg: Along.
     GATHER = auto()  # (source, index). arg: Along.
     SCATTER = auto()  # (base, value, index). arg: Along.
-    UPDATE = auto()  # (base, value, view): the base with a view of it replaced.
+    UPDATE = auto()  # (base, value, view): the base with a view replaced, or with a Combine arg.
     CHECK = auto()  # (source, failed): source, unless the 0-d `failed` is true. arg: Check.
     CONTIGUOUS = auto()  # Its source, always stored.
     COPY = auto()  # Its source, but not equal to it, so that work on it is not shared. arg: a tag.
+
+    # Loops in a graph (`loop.py`).
+    ITERATION = auto()  # Stands for "this iteration" of one loop. arg: a unique tag.
+    CARRY = auto()  # (iteration): a value that the iteration before passed on. arg: Member.
+    ROW = auto()  # (iteration, array): the array's row for this iteration.
+    LOOP = auto()  # (iteration, count, initial values..., next values...). arg: Loop.
+    FINAL = auto()  # (loop): a carry after the last iteration. arg: Member.
+    STACKED = auto()  # (loop, value): the value of each iteration, along a new first axis.
+    FOLDED = auto()  # (loop, value): the value, reduced over the iterations. arg: Combine.
+    CALL = auto()  # (inputs...): runs a loop whose body has been outlined. arg: that body.
+    RESULT = auto()  # (call): one of the arrays that it writes. arg: Member.
 
     # Kernels.
     RANGE = auto()  # A loop counter. arg: Axis. If its trip count is symbolic, that is its source.
@@ -179,7 +191,12 @@ class Window(NamedTuple):
 
 
 class Member(NamedTuple):
-    position: int  # Among the members of the first tuple, followed by those of the second.
+    position: int  # In a combiner, the members of the second tuple follow those of the first.
+
+
+class Loop(NamedTuple):
+    reverse: bool = False  # Whether it takes and stacks rows from the last to the first.
+    conditional: bool = False  # If so it has no count, and runs while its first carry is true.
 
 
 class Reduce(NamedTuple):

@@ -7,6 +7,7 @@ from uopc.nn.layers import (
     ConvTranspose1d,
     ConvTranspose2d,
     Embedding,
+    GRUCell,
     Linear,
     LSTMCell,
 )
@@ -20,9 +21,12 @@ from uopc.nn.norms import (
     LayerNorm2d,
     RMSNorm,
 )
+from uopc.nn.recurrent import GRU, LSTM
 from uopc.nn.transformer import MultiHeadAttention, TransformerBlock
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "BatchNorm",
     "BatchNorm2d",
     "BatchNorm3d",
@@ -31,6 +35,7 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "Embedding",
+    "GRUCell",
     "GroupNorm",
     "InstanceNorm",
     "LSTMCell",

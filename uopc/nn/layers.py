@@ -1,4 +1,4 @@
-"""Linear, convolution, embedding and recurrent layers."""
+"""Linear, convolution and embedding layers, and recurrent cells."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from uopc.tensor import Tensor
 from uopc.tensor.ops.windows import Padding, Sizes, per_axis
 
 
-def _uniform_init(*shape: int, fan_in: int) -> Tensor:
+def uniform_init(*shape: int, fan_in: int) -> Tensor:
     bound = 1 / math.sqrt(max(fan_in, 1))
     return Tensor.uniform(*shape, low=-bound, high=bound)
 
@@ -17,8 +17,8 @@ class Linear:
     """`x @ weight.T + bias` over the last axis."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
-        self.weight = _uniform_init(out_features, in_features, fan_in=in_features)
-        self.bias = _uniform_init(out_features, fan_in=in_features) if bias else None
+        self.weight = uniform_init(out_features, in_features, fan_in=in_features)
+        self.bias = uniform_init(out_features, fan_in=in_features) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.linear(self.weight.transpose(), self.bias)
@@ -37,8 +37,8 @@ class _Convolution:
         count = len(kernel_size) if isinstance(kernel_size, Sequence) else self._axes
         self.kernel_size, self.groups = per_axis(name, "kernel_size", kernel_size, count), groups
         fan_in = second // groups * math.prod(self.kernel_size)
-        self.weight = _uniform_init(first, second // groups, *self.kernel_size, fan_in=fan_in)
-        self.bias = None if bias_size is None else _uniform_init(bias_size, fan_in=fan_in)
+        self.weight = uniform_init(first, second // groups, *self.kernel_size, fan_in=fan_in)
+        self.bias = None if bias_size is None else uniform_init(bias_size, fan_in=fan_in)
 
 
 class Conv2d(_Convolution):
@@ -129,23 +129,51 @@ class Embedding:
         return self.weight[idx._checked_index("Embedding", rows, negatives=False)]
 
 
+def lstm_step(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
+
+
+def gru_step(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> Tensor:
+    (x_reset, x_update, x_new), (h_reset, h_update, h_new) = (
+        part.chunk(3, -1) for part in (from_input, from_hidden)
+    )
+    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return new + (x_update + h_update).sigmoid() * (hidden - new)
+
+
+def _zero_state(x: Tensor, weight: Tensor) -> Tensor:
+    return Tensor.zeros(*x.shape[:-1], weight.shape[1], dtype=x.dtype, device=x.device)
+
+
 class LSTMCell:
     """One step of a long short-term memory, with gates in the order input, forget, cell, output."""
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
-        self.weight_ih = _uniform_init(4 * hidden_size, input_size, fan_in=hidden_size)
-        self.weight_hh = _uniform_init(4 * hidden_size, hidden_size, fan_in=hidden_size)
+        self.weight_ih = uniform_init(4 * hidden_size, input_size, fan_in=hidden_size)
+        self.weight_hh = uniform_init(4 * hidden_size, hidden_size, fan_in=hidden_size)
         self.bias_ih = Tensor.zeros(4 * hidden_size) if bias else None
         self.bias_hh = Tensor.zeros(4 * hidden_size) if bias else None
 
     def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """The next hidden state and cell, from the last ones or from zeros."""
-        if hc is None:
-            shape = (*x.shape[:-1], self.weight_hh.shape[1])
-            hc = (zeros := Tensor.zeros(*shape, dtype=x.dtype, device=x.device)), zeros
-        hidden, cell = hc
+        hidden, cell = [_zero_state(x, self.weight_hh)] * 2 if hc is None else hc
         gates = x.linear(self.weight_ih.T, self.bias_ih)
-        gates = gates + hidden.linear(self.weight_hh.T, self.bias_hh)
-        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
-        cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
-        return output_gate.sigmoid() * cell.tanh(), cell
+        return lstm_step(gates + hidden.linear(self.weight_hh.T, self.bias_hh), cell)
+
+
+class GRUCell:
+    """One step of a gated recurrent unit, with gates in the order reset, update, new."""
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+        self.weight_ih = uniform_init(3 * hidden_size, input_size, fan_in=hidden_size)
+        self.weight_hh = uniform_init(3 * hidden_size, hidden_size, fan_in=hidden_size)
+        self.bias_ih = uniform_init(3 * hidden_size, fan_in=hidden_size) if bias else None
+        self.bias_hh = uniform_init(3 * hidden_size, fan_in=hidden_size) if bias else None
+
+    def __call__(self, x: Tensor, hx: Tensor | None = None) -> Tensor:
+        """The next hidden state, from the last one or from zeros."""
+        hidden = _zero_state(x, self.weight_hh) if hx is None else hx
+        from_input = x.linear(self.weight_ih.T, self.bias_ih)
+        return gru_step(from_input, hidden.linear(self.weight_hh.T, self.bias_hh), hidden)

@@ -70,6 +70,9 @@ class CpuParams:
     max_taps: int = 49  # to 7x7 stay whole inside a block.
     prepacked_l2_share: float = 0.6  # A pre-packed panel that is smaller needs no blocking.
 
+    min_prepacked_elements: int = 1 << 12  # Of a weight that is packed once, before a plan's loop.
+    low_panel_rows: int = 6  # For up to this many rows its panels are four vectors wide, not two.
+
     pack_reuse: int = 2  # Packing pays if more tiles than this read the copy,
     windowed_pack_reuse: int = 4  # or than this, if the copy repeats overlapping windows.
     max_pack_bytes: int = 1 << 22  # A larger broadcast operand is packed a tile at a time.

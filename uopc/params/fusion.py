@@ -23,6 +23,7 @@ class FusionParams:
     load_cost: float = 4  # A value made from indices with less work is never worth storing.
     hoisted_broadcast: int = 8  # An operand stretched this much is computed outside the hot loop.
     max_read_ratio: int = 4  # A larger input than this many outputs is read only in part.
+    small_slice: int = 8  # A slice this many times smaller is copied, so its array can be reused.
 
     # Compile time grows faster than a kernel's size, so a kernel stops growing at these.
     max_work: int = 700
@@ -41,6 +42,12 @@ class FusionParams:
     thin_matmul: int = 128  # or one with so few columns or terms, as in attention.
     max_stored_bytes: int = 1 << 30  # A larger result of a matmul is staged at any cost,
     max_staged_depth: int = 256  # unless each element has more terms than this.
+
+    # Computing a value again for its late readers costs a pass over memory, so it needs all these.
+    min_remat_graph_bytes: int = 96 << 20  # In the results of all the graph's reductions.
+    min_remat_bytes: int = 1 << 20
+    min_remat_gap: int = 4  # Reductions that run in between, one after the other.
+    max_remat_work: float = 8
 
     # A reduction with few results is split in two kernels, so that threads can share its terms.
     min_split_terms: int = 2048

@@ -4,7 +4,11 @@
 values are stored, and drafts a kernel for each. Movements such as reshape disappear there, into the
 indices at which a kernel reads (`indexing.py`). `build.py` turns each draft into UOps, and
 `canonicalize.py` brings its loops to a normal form, so that equal kernels are identical.
+
+The body of a loop in the graph is cut in the same way, once `outline.py` has made it a graph.
 """
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,17 +16,21 @@ from typing import NamedTuple
 from uopc.dtype import INDEX
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
+from uopc.ir.gpu_layout import VECTOR_BYTES
 from uopc.ir.kernel import Kernel
-from uopc.ir.ops import PARTIAL_WRITES, Ops
+from uopc.ir.ops import PARTIAL_WRITES, UNPADDED_MOVEMENT, Ops
 from uopc.ir.rewrite import rewrite_all
-from uopc.ir.uop import UOp, toposort
+from uopc.ir.uop import UOp, is_fixed, toposort
 from uopc.ir.verify import verify_graph, verify_kernel
 from uopc.params.cpu import CPU
+from uopc.params.fusion import FusionParams
 from uopc.params.gpu import GPU
 from uopc.rangeify.build import KernelBuilder, Layouts
 from uopc.rangeify.canonicalize import canonicalize
 from uopc.rangeify.fuse import Fuser
-from uopc.rangeify.kernel_draft import Computed, Staged
+from uopc.rangeify.kernel_draft import Computed, KernelDraft, Staged
+from uopc.rangeify.loop_rules import rules_for_loops
+from uopc.rangeify.outline import LoopBody, outline_loops, results_of
 from uopc.rangeify.prepare import PREPARE_FOR_CPU, PREPARE_FOR_GPU
 from uopc.target import Target
 
@@ -55,67 +63,140 @@ class KernelCall(NamedTuple):
         return not in_order and all(n.index is write.index and n not in in_blocks for n in loads)
 
 
+class LoopCall(NamedTuple):
+    """A loop, with the interface of a KernelCall. Its buffers are its inputs, then its results."""
+
+    body: LoopBody
+    graph: KernelGraph
+    buffers: tuple[UOp, ...]
+    scalars: tuple[UOp, ...]
+    writes: tuple[UOp, ...]
+    base: None = None
+
+    @property
+    def reads(self) -> list[UOp]:
+        return list(self.buffers[: -len(self.writes)])
+
+    def may_overwrite(self, read: UOp, written: UOp) -> bool:
+        return False
+
+
 class KernelGraph(NamedTuple):
-    calls: list[KernelCall]  # In an order in which they can run.
+    calls: list[KernelCall | LoopCall]  # In an order in which they can run.
     outputs: list[UOp]  # All different, and none an input.
     checks: dict[int, UOp]  # The flag of each CHECK, by its number.
-    images: dict[UOp, UOp]  # What each UOp of the given graph has become.
+    sources: dict[UOp, UOp]  # For the UOps that kernels compute, those of the given graph.
 
 
-def cut_into_kernels(
-    outputs: Sequence[UOp], target: Target | None = None, early: int = 0
-) -> KernelGraph:
+def cut_into_kernels(outputs: Sequence[UOp], target: Target, early: int = 0) -> KernelGraph:
     """The first `early` outputs are computed before all else, each before the next."""
-    is_gpu = target is not None and target.is_gpu
-    params, rules = (GPU.fusion, PREPARE_FOR_GPU) if is_gpu else (CPU.fusion, PREPARE_FOR_CPU)
     verify_graph(outputs, "building the graph")
     nodes = toposort(outputs)
-    numbers = [node.arg.number for node in nodes if node.op is Ops.CHECK]
-    roots = [*outputs, *(node.failed for node in nodes if node.op is Ops.CHECK)]
-    rewritten = rewrite_all([*roots, *nodes], rules)
-    prepared = dict(zip(nodes, rewritten[len(roots) :], strict=True))
-    roots = rewritten[: len(roots)]
+    images = dict(zip(nodes, nodes, strict=True))
+    if any(node.op is Ops.LOOP for node in nodes):
+        rules = rules_for_loops(None if target.is_gpu else target.vector_bytes)
+        images = dict(zip(nodes, rewrite_all(nodes, rules), strict=True))
+    checks = {node.arg.number: images[node.failed] for node in nodes if node.op is Ops.CHECK}
+    return _cut([images[output] for output in outputs], checks, images, target, early)
+
+
+def _cut(
+    outputs: Sequence[UOp], checks: dict[int, UOp], images: dict[UOp, UOp], target: Target,
+    early: int = 0,
+) -> KernelGraph:  # fmt: skip
+    """`images` has what each UOp of the graph that was first given has become so far."""
+    params, rules = (
+        (GPU.fusion, PREPARE_FOR_GPU) if target.is_gpu else (CPU.fusion, PREPARE_FOR_CPU)
+    )
+    roots, given = [*outputs, *checks.values()], images
+    if any(node.op is Ops.LOOP for node in toposort(roots)):
+        outlined = outline_loops(roots, VECTOR_BYTES if target.is_gpu else 1)
+        roots, images = [outlined[root] for root in roots], _followed(images, outlined)
+    nodes = toposort(roots)
+    prepared = dict(zip(nodes, rewrite_all(nodes, rules), strict=True))
+    roots, images = [prepared[root] for root in roots], _followed(images, prepared)
     verify_graph(roots, "prepare")
     lifted, reasons = _lift_boundaries(roots, set(prepared.values()))
-    roots, own_kernel = [lifted[root] for root in roots], set(reasons)
-    images = {node: lifted[image] for node, image in prepared.items() if image in lifted}
+    roots, images = [lifted[root] for root in roots], _followed(images, lifted)
+    sources = {image: node for node, image in reversed(images.items())}
     results: dict[UOp, None] = {}
     for number, value in enumerate(roots[: len(outputs)]):
         is_taken = value.op is Ops.PARAM or value in results
         results[dag.distinct(value, f"output {number}") if is_taken else value] = None
     flags = roots[len(outputs) :]
     nodes = toposort([*list(results)[:early], *flags, *results])
-    row_major = set(results)
-    for node in nodes:
-        if node.op in PARTIAL_WRITES:
-            parts = [part for part in (node, node.base) if part.op is not Ops.EMPTY]
-            row_major.update(parts)
-            own_kernel.update(parts)
-            reasons[node.base] = "a part of it is overwritten later"
-            reasons[node] = "a write to a part of a tensor is a kernel of its own"
-        elif node.op is Ops.SCAN:
-            own_kernel.add(node)
-            reasons[node] = "a scan is a kernel of its own"
-    own_kernel.update([*list(results)[:early], *flags])
-    reasons |= dict.fromkeys(flags, "it checks indices, before anything is overwritten")
+    needed, row_major = _values_to_store(nodes, params)
+    reasons |= needed | dict.fromkeys(flags, "it checks indices, before anything is overwritten")
+    own_kernel = {*reasons, *list(results)[:early]}
+    row_major.update(results)
     reasons = dict.fromkeys(results, "it is a result, which a tensor holds") | reasons
 
     layouts: Layouts = {}
-    calls = []
+    calls: list[tuple[float, KernelCall | LoopCall]] = []  # With the position of its root.
     fuser = Fuser(nodes, own_kernel | row_major, own_kernel, params)
     reasons |= fuser.reasons
     for draft in fuser.drafts:
         builder = KernelBuilder(draft, layouts, row_major)
-        kernel, arguments = canonicalize(builder.build())
-        verify_kernel(kernel, "rangeify")
-        values = list(builder.params)
-        buffers = tuple([values[a.arg.number] for a in arguments if a.op is Ops.PARAM])
-        has_base = draft.root.op in PARTIAL_WRITES and draft.root.base.op is not Ops.EMPTY
-        writes = tuple([write.buffer for write in draft.writes])
-        base = draft.root.base if has_base else None
-        scalars, why = tuple(arguments[len(buffers) :]), tuple([reasons[v] for v in writes])
-        calls.append(KernelCall(kernel, buffers, scalars, writes, base, draft.items, why))
-    return KernelGraph(calls, list(results), dict(zip(numbers, flags, strict=True)), images)
+        calls.append((draft.position, _kernel_call(builder, draft, reasons)))
+    for position, node in enumerate(nodes):
+        if node.op is Ops.CALL:
+            graph = _cut(node.arg.outputs, {}, _followed(given, node.arg.images), target)
+            calls.append((position, _loop_call(node, graph)))
+            sources = graph.sources | sources
+    in_order = [call for _, call in sorted(calls, key=lambda pair: pair[0])]
+    return KernelGraph(in_order, list(results), dict(zip(checks, flags, strict=True)), sources)
+
+
+def _followed(images: dict[UOp, UOp], step: dict[UOp, UOp]) -> dict[UOp, UOp]:
+    return {node: step[image] for node, image in images.items() if image in step}
+
+
+def _values_to_store(nodes: Sequence[UOp], params: FusionParams) -> tuple[dict[UOp, str], set[UOp]]:
+    """Those that need a kernel of their own, with the reason, and those that must be row-major."""
+    reasons: dict[UOp, str] = {}
+    row_major: set[UOp] = set()
+    bases = {node.base for node in nodes if node.op in PARTIAL_WRITES}
+    for node in nodes:
+        if node.op in PARTIAL_WRITES:
+            if node.base.op is not Ops.EMPTY:
+                row_major.add(node.base)
+                reasons[node.base] = "a part of it is overwritten later"
+            row_major.add(node)
+            reasons[node] = "a write to a part of a tensor is a kernel of its own"
+        elif node.op is Ops.SCAN:
+            reasons[node] = "a scan is a kernel of its own"
+        elif node.op in (Ops.CALL, Ops.RESULT):
+            stored = node.src if node.op is Ops.CALL else (node,)
+            row_major.update(stored)
+            reasons |= dict.fromkeys(
+                stored, "a loop reads it, and it is the same in each iteration"
+            )
+        elif node.op is Ops.SLICE and bases and is_fixed(node.shape):
+            array, _ = dag.peel(node, UNPADDED_MOVEMENT)
+            is_small = sym.elements(node.shape) * params.small_slice <= sym.elements(array.shape)
+            if is_small and array in bases and array.op is not Ops.PARAM:
+                reasons[node] = "it is a small part of a tensor that is about to be overwritten"
+    return reasons, row_major
+
+
+def _kernel_call(builder: KernelBuilder, draft: KernelDraft, reasons: dict[UOp, str]) -> KernelCall:
+    kernel, arguments = canonicalize(builder.build())
+    verify_kernel(kernel, "rangeify")
+    values = list(builder.params)
+    buffers = tuple([values[a.arg.number] for a in arguments if a.op is Ops.PARAM])
+    has_base = draft.root.op in PARTIAL_WRITES and draft.root.base.op is not Ops.EMPTY
+    writes = tuple([write.buffer for write in draft.writes])
+    base = draft.root.base if has_base else None
+    scalars, why = tuple(arguments[len(buffers) :]), tuple([reasons[v] for v in writes])
+    return KernelCall(kernel, buffers, scalars, writes, base, draft.items, why)
+
+
+def _loop_call(node: UOp, graph: KernelGraph) -> LoopCall:
+    body, results = node.arg, tuple(results_of(node))
+    sizes = [size for value in (*node.src, *results) for size in value.shape]
+    scalars = [scalar for call in graph.calls for scalar in call.scalars]
+    scalars += sym.variables_in([body.count, *sizes])
+    return LoopCall(body, graph, (*node.src, *results), tuple(dict.fromkeys(scalars)), results)
 
 
 def _lift_boundaries(

@@ -9,7 +9,7 @@ from uopc.ir import symbolic as sym
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.dag import pads_with_nothing
 from uopc.ir.kernel import load, param, store
-from uopc.ir.ops import ELEMENTWISE, Combine, Ops, Stage
+from uopc.ir.ops import ELEMENTWISE, PARTIAL_WRITES, Combine, Ops, Stage
 from uopc.ir.rewrite import Pattern, Rules, rewrite
 from uopc.ir.uop import Dim, UOp
 from uopc.rangeify.canonicalize import memory_order
@@ -40,7 +40,7 @@ class KernelBuilder:
         for (node, point, _), value in zip(draft.writes, values, strict=True):
             if node not in self._row_major:
                 self._layouts[node] = self._layout(point, values)
-            combine = node.arg.op if node.op is Ops.SCATTER else None
+            combine = node.arg.op if node.op in PARTIAL_WRITES and node.arg else None
             stores.append(store(self._param(node), self._address(node, point), value, combine))
         return self._with_gathered_indices(UOp(Ops.SINK, VOID, (draft.loops, *stores)))
 
@@ -66,6 +66,7 @@ class KernelBuilder:
         if node in self._stages:
             stage, axes = self._stages[node]
             return load(stage, self._address(node, point, axes)).cast(node.dtype)
+        node = self._draft.copies.get(node, node)
         return load(self._param(node), self._address(node, point), point.gate)
 
     def _stage(self, item: Staged) -> None:

@@ -1,6 +1,7 @@
 """Brings a kernel to a normal form: no divided index, guards for masks, the fewest loops."""
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from uopc.dtype import INDEX
@@ -27,8 +28,9 @@ from uopc.ir.kernel import (
 )
 from uopc.ir.ops import AxisType, Ops
 from uopc.ir.rewrite import Pattern, Rules, rewrite, substitute
-from uopc.ir.uop import Dim, UOp, factors, toposort, upper
+from uopc.ir.uop import Dim, UOp, factors, is_fixed, toposort, upper
 
+_UNBOUNDED = (1 << 31) - 2
 _MASKS = Rules("guards")  # Turns masks into guards, so that loops skip what a mask hides.
 
 
@@ -41,7 +43,7 @@ def canonicalize(ast: UOp) -> tuple[Kernel, list[UOp]]:
         ast = _order_loops(ast, blocks_of(ast)[number])
     while (merged := _merge_two_ranges(ast)) is not None:
         ast = merged
-    return _renumber(ast)
+    return _renumber(_with_lengths_as_accessed(ast))
 
 
 def memory_order(ranges: Sequence[UOp], values: Sequence[UOp]) -> list[UOp]:
@@ -188,6 +190,27 @@ def _readings_of_counters(ast: UOp) -> list[dict[UOp, Dim]]:
     readings = [sym.linear_form(index)[0] for index in indices]
     products = [term for scales in readings for term in scales if term.op is Ops.MUL]
     return readings + [{factor: 1} for term in products for factor in factors(term)]
+
+
+def _with_lengths_as_accessed(ast: UOp) -> UOp:
+    """Where unbounded scalars say what is accessed, a buffer's fixed length proves nothing.
+
+    Without it, one kernel serves buffers of all lengths.
+    """
+    blocks, nodes, resized = blocks_of(ast), toposort([ast]), {}
+    accesses = [node for node in nodes if node.op in (Ops.LOAD, Ops.STORE)]
+    counts = Counter(node.buffer for node in accesses)
+    for node in () if any(map(own_guards, blocks)) else accesses:
+        buffer = node.buffer
+        if buffer.op is not Ops.PARAM or counts[buffer] > 1 or node.gate is not None:
+            continue
+        if not is_fixed(buffer.shape) or node.index.high < _UNBOUNDED:
+            continue
+        is_linear = all(term.op is Ops.RANGE for term in sym.linear_form(node.index)[0])
+        last = sym.highest(node.index) if is_linear else None
+        if last is not None and all(var.arg.hint for var in sym.variables_in([last])):
+            resized[buffer] = param(buffer.arg.number, buffer.dtype, sym.as_dim(last + 1))
+    return substitute([ast], resized)[0] if resized else ast
 
 
 def _renumber(ast: UOp) -> tuple[Kernel, list[UOp]]:

@@ -26,6 +26,7 @@ from uopc.params.fusion import FusionParams
 from uopc.rangeify.fusion_cost import FusionCosts, is_free, work_of
 from uopc.rangeify.indexing import SCALAR, Point, source_point
 from uopc.rangeify.kernel_draft import Computed, Element, KernelDraft, OutputWrite, Staged
+from uopc.rangeify.rematerialize import Recomputation, Rematerializer
 
 _ALWAYS_INLINED = frozenset({Ops.CONST, Ops.VAR, Ops.IOTA, Ops.EMPTY, Ops.CHECK, Ops.COPY})
 _ALWAYS_INLINED |= UNPADDED_MOVEMENT
@@ -44,13 +45,22 @@ class Fuser:
         self.reasons: dict[UOp, str] = {}  # For each value that it chose to store, why.
         self._costs = FusionCosts(nodes, stored, params)
         self._uses: dict[UOp, Uses] = {}
+        remat = Rematerializer(nodes, params)
         for position, node in reversed(list(enumerate(nodes))):
             uses = self._uses.pop(node, {})
-            if node.op is Ops.PARAM or is_empty(node.shape):
+            if node.op in (Ops.PARAM, Ops.CALL, Ops.RESULT) or is_empty(node.shape):
                 continue
+            for draft in [
+                draft for draft in uses if node in draft.recomputed and node not in stored
+            ]:
+                for point in uses.pop(draft):
+                    self._inline(draft, node, point)
             if node in stored or (uses and not self._fuse(node, uses)):
+                if node not in stored and (again := remat.recomputation(node, uses, self._uses)):
+                    self._compute_again(node, again)
+                    uses = {draft: at for draft, at in uses.items() if draft not in again.readers}
                 self._store(node, position, uses)
-        self.drafts.reverse()
+        self.drafts.sort(key=lambda draft: draft.position)
 
     def _use(self, draft: KernelDraft, node: UOp, point: Point) -> Element | None:
         """Records that a kernel reads `node` at `point`. None if that can never happen."""
@@ -119,6 +129,8 @@ class Fuser:
             return 0, ""
         if any(draft.is_full for draft in uses):
             return math.inf, "the kernel that reads it is as large as one that compiles quickly"
+        if any(draft.matmuls for draft in uses) and self._costs.has_a_long_formula(node):
+            return math.inf, "its formula is too long to compile for each tile of a matmul"
         if any(len(points) > params.max_points for points in uses.values()):
             return math.inf, f"one kernel reads it in more than {params.max_points} ways"
         if all(node in draft.dequantising for draft in uses):
@@ -206,6 +218,8 @@ class Fuser:
         params = self._params
         if draft.is_full:
             return ""
+        if draft.matmuls and self._costs.has_a_long_formula(node):
+            return ""
         if len(draft.reductions) >= params.max_reductions:
             return "its reader has too many reductions"
         if any(point.gate is not sym.TRUE for point in points):
@@ -258,6 +272,8 @@ class Fuser:
         point, *others = uses[draft]
         if others or draft.root.op in PARTIAL_WRITES or draft.is_full:
             return None
+        if draft.matmuls and self._costs.has_a_long_formula(node):
+            return None
         reduction = self._costs.reduction.get(node)
         if reduction is not None and self._why_not_fused(reduction, draft, point):
             return None
@@ -285,6 +301,18 @@ class Fuser:
         along = point.with_axes([axis], counters)
         draft.items.append(Staged(node, along, (axis,), loops, node.arg.op))
         draft.items.append(Computed(node, along, [self._use(draft, node.source, along)]))
+
+    def _compute_again(self, node: UOp, again: Recomputation) -> None:
+        readers, copy = again.readers, dag.distinct(node, "rematerialized")
+        position = min(reader.position for reader in readers) - 0.5
+        self.drafts.append(draft := KernelDraft(copy, position, self._params))
+        draft.recomputed = again.steps
+        draft.loops, index = draft.open_loops(node.shape)
+        draft.writes.append(OutputWrite(copy, point := Point(tuple(index)), Element(node, point)))
+        self._inline(draft, node, point)
+        self.reasons[copy] = "it is computed again for its late readers, to save memory"
+        for reader in readers:
+            reader.copies[node] = copy
 
     def _partial_write(self, draft: KernelDraft, node: UOp) -> None:
         """A kernel that writes some elements of a buffer which already holds the base."""

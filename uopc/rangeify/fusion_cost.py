@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from uopc.dtype import INDEX
+from uopc.dtype import INDEX, dtypes
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.dag import pads_with_nothing, peel
 from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, MOVEMENT, Ops
@@ -82,6 +82,10 @@ class FusionCosts:
             return 2.0 * _MAX_PRODUCERS
         computed = [part for part in producers if part is node or not self._is_boundary(part)]
         return sum(work_of(part, self._params) for part in computed)
+
+    def has_a_long_formula(self, node: UOp) -> bool:
+        """Whether it is a mask with as much work behind it as a random number has."""
+        return node.dtype is dtypes.bool and self._producers[node] is None
 
     def reads(self, node: UOp) -> float:
         """The traffic of recomputing the whole value."""

@@ -54,13 +54,15 @@ class Staged(NamedTuple):
 @dataclass(eq=False)
 class KernelDraft:
     root: UOp
-    position: int  # Of the root in the graph. Kernels can run in this order.
+    position: float  # Of the root in the graph. Kernels can run in this order.
     params: FusionParams
     loops: UOp = sym.ZERO  # The LOOPS over its outputs.
     writes: list[OutputWrite] = field(default_factory=list)
     items: list[Computed | Staged] = field(default_factory=list)  # Readers come first.
     gathered: dict[UOp, Gathered] = field(default_factory=dict)  # See `index_from_data`.
     nests: dict[UOp, tuple[UOp, ...]] = field(default_factory=dict)  # A range, and those around it.
+    recomputed: set[UOp] = field(default_factory=set)  # What it inlines, whatever other readers do.
+    copies: dict[UOp, UOp] = field(default_factory=dict)  # What it reads in place of some values.
     reductions: list[UOp] = field(default_factory=list)
     matmuls: list[UOp] = field(default_factory=list)
     dequantising: set[UOp] = field(default_factory=set)  # The prologues of its matmuls.

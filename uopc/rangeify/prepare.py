@@ -35,6 +35,26 @@ def drop_a_write_of_nothing(write: UOp) -> UOp | None:
     return write.base if is_empty(write.value.shape) else None
 
 
+@rule(Pattern(Ops.ADD, any_("x"), any_("y")))
+def add_a_part_in_place(x: UOp, y: UOp) -> UOp | None:
+    """The gradient of a slice is mostly zeros. Adding many of them touches only their parts."""
+    for total, term in (x, y), (y, x):
+        part, moves = dag.peel(term, (Ops.RESHAPE, Ops.PERMUTE))
+        if total.shape != term.shape or not term.shape:
+            return None
+        base = dag.undo_moves(total, moves)
+        if part.op is Ops.UPDATE and _is_zero(part.base):
+            return dag.apply_steps(dag.add_into(base, part.value, part.view), moves)
+        if part.op is Ops.SCATTER and part.arg.op is Ops.ADD and _is_zero(part.base):
+            return dag.apply_steps(part.with_inputs((base, *part.inputs[1:])), moves)
+    return None
+
+
+def _is_zero(x: UOp) -> bool:
+    value, _ = dag.peel(x, UNPADDED_MOVEMENT)
+    return value.op is Ops.CONST and value.arg == 0
+
+
 PREPARE_FOR_CPU, PREPARE_FOR_GPU = Rules("prepare", _COMMON), Rules("prepare", _COMMON)
 
 

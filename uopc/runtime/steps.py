@@ -1,14 +1,15 @@
 """The launch list, which every device implements, and the parts of it that devices share.
 
-A launch list is a sequence of steps, each a kernel launch or a check of a flag. It holds no
-addresses of buffers: each run brings a *table* of 64-bit words (addresses and scalars), and a
-step's arguments name slots of that table. So one list serves every run of a plan.
+A launch list is a sequence of steps: kernel launches, checks of flags, and the two steps from which
+loops are made. It holds no addresses of buffers: each run brings a *table* of 64-bit words
+(addresses and scalars), and a step's arguments name slots of that table. So one list serves every
+run of a plan.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
-from uopc.runtime.formulas import Formula
+from uopc.runtime.formulas import Formula, evaluator
 
 
 class Argument(NamedTuple):
@@ -22,6 +23,59 @@ class StopIfSet(NamedTuple):
     """A step that ends the run if the byte at the address `flag` is not zero."""
 
     flag: Argument
+
+
+Word: TypeAlias = Argument | Formula  # A formula is evaluated when the run begins.
+NO_FLAG = 0
+
+
+class Assign(NamedTuple):
+    """The step `table[slot] = base + times * scale`."""
+
+    slot: int
+    base: Word
+    times: Word = 0
+    scale: Word = 0
+
+
+class Branch(NamedTuple):
+    """Goes on at the step `target` if `low < high`, and the byte at the address `flag` is set."""
+
+    target: int
+    low: Word = 0
+    high: Word = 1
+    flag: Word = NO_FLAG
+
+
+class ControlFlow:
+    """Interprets the `Assign`s and `Branch`es of a list whose launches Python makes."""
+
+    def __init__(self, steps: Sequence[object]) -> None:
+        self._controls = {
+            index: (step, evaluator([*map(_as_formula, step[1:])]))
+            for index, step in enumerate(steps)
+            if isinstance(step, Assign | Branch)
+        }
+        self.has_loops = bool(self._controls)
+
+    def walk(self, table: list[int], steps: range, is_set: Callable[[int], bool]) -> Iterator[int]:
+        """Yields the index of each other step as its turn comes. It changes the table."""
+        index = steps.start
+        while index < steps.stop:
+            following = index + 1
+            if index not in self._controls:
+                yield index
+            elif isinstance(step := self._controls[index][0], Assign):
+                base, times, scale = self._controls[index][1](table)
+                table[step.slot] = base + times * scale
+            else:
+                low, high, flag = self._controls[index][1](table)
+                following = step.target if low < high and (not flag or is_set(flag)) else following
+            index = following
+
+
+def _as_formula(word: Word) -> Formula:
+    return ("SUM", ("slot", word.slot), word.offset) if isinstance(word, Argument) else word
 
 
 class EntryPoint(NamedTuple):

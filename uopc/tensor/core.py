@@ -21,10 +21,12 @@ from uopc.engine.transfer import transferred
 from uopc.errors import DeviceError, DTypeError, GradientError, JitError, ShapeError
 from uopc.ir import dag
 from uopc.ir.ops import MOVEMENT, Ops
-from uopc.ir.uop import Shape, UOp, const
+from uopc.ir.uop import Origin, Shape, UOp, const
 from uopc.tensor import layout
 from uopc.tensor.autograd.tape import GradientRule, GradNode, ancestry, live_leaves, mode, user_line
 from uopc.tensor.size_proxy import shown
+
+_INDEXING = ("__getitem__", "__iter__")
 
 
 class Core:
@@ -32,12 +34,13 @@ class Core:
 
     __slots__ = (
         "__dict__", "__weakref__", "_bits_as", "_detached", "_grad", "_node", "_parent",
-        "_requires_grad", "_storage", "_trace", "_view",
+        "_requires_grad", "_sliced_at", "_storage", "_trace", "_view",
     )  # fmt: skip
 
     _storage: Storage  # Shared with the parent, in a view.
     _parent: Self | None  # What this is a view of: a base, or a detached view of one.
     _view: UOp | None  # Movement ops on a HOLE, which stands for the parent.
+    _sliced_at: Origin | None  # The line that made this view, if it takes a part of its parent.
     _bits_as: DType | None  # The dtype of a view that includes a bitcast.
     _detached: bool  # Whether this view has its own tape, instead of its parent's.
     _node: GradNode | None
@@ -48,7 +51,7 @@ class Core:
     def _init(self, storage: Storage, node: GradNode | None) -> None:
         self._storage, self._node, self._trace = storage, node, mode.trace
         self._parent = self._view = self._bits_as = self._requires_grad = self._grad = None
-        self._detached = False
+        self._detached, self._sliced_at = False, None
         if self._trace is not None:
             self._trace.created.append(weakref.ref(self))
 
@@ -126,10 +129,13 @@ class Core:
             return this._storage.read(), this._node
         base, parent = this._parent._read()
         value = dag.apply_view(this._view, base)
+        if this._sliced_at is not None and value is not base:
+            value.origin = this._sliced_at
+        value = this._storage.hold_view(value)
         if this._detached or parent is None:
             return value, this._node
         view = this._view
-        node = GradNode((parent,), lambda grad, *_: [grad._unview(view)], (base,), value)
+        node = GradNode((parent,), lambda grad, *_: [grad._unview(view)], (), value)
         node.owner = weakref.ref(this)
         return value, node
 
@@ -190,7 +196,11 @@ class Core:
         parent, inner = this, dag.hole(this.shape, this.dtype)
         if this._parent is not None and this._view is not None and not this._detached:
             parent, inner = this._parent, this._view
-        return parent._new_view(move(inner), cut=False)
+        view = parent._new_view(moved := move(inner), cut=False)
+        if dag.peel(moved, (Ops.RESHAPE,))[0].op is Ops.SLICE:
+            line = user_line()
+            view._sliced_at = line._replace(op="slice") if line.op.endswith(_INDEXING) else line
+        return view
 
     def _new_view(self, view: UOp, cut: bool) -> Self:
         """If `cut`, the view is detached."""
@@ -368,7 +378,7 @@ class Core:
         """The value as a BUFFER or a view of one. Hold `LOCK` from here until it is copied."""
         if mode.trace is not None:
             raise JitError(
-                f"a jitted function cannot read a tensor's value, as it does at {user_line()}: "
+                f"{mode.trace.subject} cannot read a tensor's value, as it does at {user_line()}: "
                 "return the tensor and read it outside"
             )
         self.realize()

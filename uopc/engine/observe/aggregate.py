@@ -1,15 +1,18 @@
 """Adds up what a profile recorded, by kernel, by line and by plan."""
 
 import functools
+import itertools
+import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from uopc.engine.backend import backend_for
 from uopc.engine.observe import records
-from uopc.engine.observe.attribution import PlanAtCallSite
+from uopc.engine.observe.attribution import PlanAtCallSite, op_name
 from uopc.engine.observe.recorder import Recorder
+from uopc.engine.size_formulas import size_evaluator
 from uopc.runtime.cpu.roofline import READ_BYTES, Roofline
 from uopc.target import Target
 
@@ -69,6 +72,7 @@ def add_up(recorder: Recorder) -> records.ProfileData:
         seconds=ended - recorder.began,
         compile_seconds=sum(span.seconds for span in recorder.spans if span.kind == "plan"),
         peak_bytes=recorder.peak_bytes,
+        peak_buffers=_peak_buffers(*recorder.peak_run) if recorder.peak_run else (),
         roofs={device: records.RoofRecord(*roofline) for device, roofline in rooflines.items()},
     )
 
@@ -85,3 +89,25 @@ def _by_line(kernels: Sequence[records.TimedKernel]) -> tuple[records.TimedLine,
         slowest_first = tuple(sorted(by_row, key=by_row.__getitem__, reverse=True))
         lines.append(records.TimedLine(*key, tuple(ops[key]), sum(by_row.values()), slowest_first))
     return tuple(sorted(lines, key=lambda line: -line.seconds))
+
+
+def _peak_buffers(plan: PlanAtCallSite, table: list[int]) -> tuple[records.PeakBuffer, ...]:
+    if not (held := plan.held):
+        return ()
+    sizes = size_evaluator([size for each in held for size in each.shape])(table)
+    remaining, shapes = iter(sizes), []
+    changes = [0] * (max(each.last_step for each in held) + 2)
+    for each in held:
+        shapes.append(shape := list(itertools.islice(remaining, len(each.shape))))
+        changes[each.first_step] += (nbytes := math.prod(shape) * each.dtype.itemsize)
+        changes[each.last_step + 1] -= nbytes
+    totals = list(itertools.accumulate(changes))
+    fullest, counts = totals.index(max(totals)), Counter[tuple[str, int, str, str, int]]()
+    for each, shape in zip(held, shapes, strict=True):
+        if each.first_step <= fullest <= each.last_step:
+            origin, nbytes = plan.origins[each.node_id], math.prod(shape) * each.dtype.itemsize
+            counts[
+                origin.file, origin.line, op_name(origin), f"{each.dtype.name}{shape}", nbytes
+            ] += 1
+    found = [records.PeakBuffer(*key[:4], count, count * key[4]) for key, count in counts.items()]
+    return tuple(sorted(found, key=lambda buffer: -buffer.bytes))

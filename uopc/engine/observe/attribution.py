@@ -7,6 +7,7 @@ joins the two.
 
 from __future__ import annotations
 
+import functools
 import linecache
 import weakref
 from collections import defaultdict
@@ -14,10 +15,14 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from uopc.dtype import DType
 from uopc.engine.compile import opts_text
+from uopc.engine.flatten import FIRST_PLACE
+from uopc.engine.layout import PlanLayout
 from uopc.engine.observe.format import short_location
 from uopc.engine.observe.kernel_names import ScheduledKernel
 from uopc.engine.observe.records import Edge, KernelRecord, Line
+from uopc.engine.placement import lifetimes_of
 from uopc.engine.signature import GraphSignature
 from uopc.engine.storage import size_in_bytes
 from uopc.ir import symbolic as sym
@@ -26,10 +31,11 @@ from uopc.ir.kernel import volume
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.origins import calling_line
 from uopc.ir.rewrite import substitute
-from uopc.ir.uop import Dim, Origin, UOp, toposort
-from uopc.rangeify import KernelCall, KernelGraph
+from uopc.ir.uop import Dim, Origin, Shape, UOp, toposort
+from uopc.rangeify import KernelCall
 from uopc.rangeify.fusion_cost import is_free, work_of
 from uopc.rangeify.kernel_draft import Computed
+from uopc.runtime.steps import Argument, Assign
 from uopc.util.lru import LRUCache
 
 _COPY = "it copies a value, part or all of which is about to be overwritten"
@@ -43,6 +49,16 @@ class StoredValue(NamedTuple):
     reason: str  # Why it is not fused into its readers.
 
 
+class HeldValue(NamedTuple):
+    """A buffer that a plan allocates, and the steps during which it does."""
+
+    node_id: int
+    dtype: DType
+    shape: Shape
+    first_step: int
+    last_step: int
+
+
 class KernelSources(NamedTuple):
     """The graph nodes that one kernel computes."""
 
@@ -53,14 +69,11 @@ class KernelSources(NamedTuple):
 class PlanInfo:
     """A plan's launches in order, and the nodes that each computes. It has no source lines."""
 
-    def __init__(
-        self, calls: Sequence[KernelCall], schedules: Mapping[UOp, ScheduledKernel],
-        graph: KernelGraph, node_ids: Mapping[UOp, int],
-    ) -> None:  # fmt: skip
+    def __init__(self, layout: PlanLayout, schedules: Mapping[UOp, ScheduledKernel]) -> None:
+        calls, ids = layout.launches.values(), _with_added_nodes(layout.node_ids)
         self.kernels = [schedules[call.kernel.ast] for call in calls]
-        rewritten_ids = _ids_after_rewrites(graph, node_ids)
-        self.sources = [_sources_of(call, rewritten_ids) for call in calls]
-        self.edges = _edges_of(calls)
+        self.sources = [_sources_of(call, ids) for call in calls]
+        self.edges, self.held = _edges_of(layout), _held_by(layout, ids)
         self._call_sites: LRUCache[tuple[Origin, ...], PlanAtCallSite] = LRUCache(64)
         # A jitted function brings the same signature to every call.
         self._last: tuple[tuple[weakref.ref[GraphSignature], Origin], PlanAtCallSite] | None = None
@@ -80,7 +93,7 @@ class PlanAtCallSite:
 
     def __init__(self, info: PlanInfo, origins: Sequence[Origin]) -> None:
         self.kernels, self.sources, self.edges = info.kernels, info.sources, info.edges
-        self.origins = origins  # By node id.
+        self.held, self.origins = info.held, origins  # The origins go by node id.
         self.shown_for: object = None  # The settings for which DEBUG and DUMP have shown it.
 
     @cached_property
@@ -111,12 +124,8 @@ def work_in_plan(call: KernelCall) -> list[Dim]:
     return [x if isinstance(x, int) else substitute([x], scalars)[0] for x in call.kernel.work]
 
 
-def _ids_after_rewrites(graph: KernelGraph, node_ids: Mapping[UOp, int]) -> dict[UOp, int]:
-    """Carries node ids over from the graph that was cut to the UOps that its kernels compute."""
-    ids: dict[UOp, int] = {}
-    for node, node_id in node_ids.items():
-        if node in graph.images:
-            ids.setdefault(graph.images[node], node_id)
+def _with_added_nodes(node_ids: Mapping[UOp, int]) -> dict[UOp, int]:
+    ids = dict(sorted(node_ids.items(), key=lambda item: item[1]))
     for image, node_id in list(ids.items()):  # What a rule has added belongs to what it replaced.
         if any(source not in ids for source in image.src):
             added = toposort(image.src, lambda node: () if node in ids else node.src)
@@ -124,12 +133,20 @@ def _ids_after_rewrites(graph: KernelGraph, node_ids: Mapping[UOp, int]) -> dict
     return ids
 
 
-def _sources_of(call: KernelCall, ids: Mapping[UOp, int]) -> KernelSources:
-    def id_of(node: UOp) -> int:
-        while node not in ids and node.src:  # A copy.
-            node = node.source
-        return ids.get(node, 0)
+def _id_of(ids: Mapping[UOp, int], node: UOp) -> int:
+    while node not in ids and node.src:  # A copy.
+        node = node.source
+    return ids.get(node, 0)
 
+
+def _held_by(layout: PlanLayout, ids: Mapping[UOp, int]) -> list[HeldValue]:
+    steps = dict.fromkeys(layout.new_outputs, (0, len(layout.flat.steps)))
+    steps |= {value: life[:2] for value, life in lifetimes_of(layout.flat, layout.outputs).items()}
+    return [HeldValue(_id_of(ids, x), x.dtype, x.shape, *span) for x, span in steps.items()]
+
+
+def _sources_of(call: KernelCall, ids: Mapping[UOp, int]) -> KernelSources:
+    id_of = functools.partial(_id_of, ids)
     work: dict[int, float] = defaultdict(float)
     for item in call.items:
         if isinstance(item, Computed) and (amount := _work_of(item)):
@@ -150,13 +167,22 @@ def _work_of(item: Computed) -> float:
     return 0 if is_free(node) else work_of(node) * volume(item.point.ranges)
 
 
-def _edges_of(calls: Sequence[KernelCall]) -> tuple[Edge, ...]:
-    producers = {value: number for number, call in enumerate(calls) for value in call.writes}
+def _edges_of(layout: PlanLayout) -> tuple[Edge, ...]:
+    """Those from one iteration of a loop to the next are left out."""
+    producers: dict[object, int] = {}  # By place, the last launch that wrote there.
     sizes: dict[tuple[int, int], int] = defaultdict(int)
-    for number, call in enumerate(calls):
-        for value in dict.fromkeys([*call.reads, call.base]):
-            if value is not None and value in producers:
-                sizes[producers[value], number] += sym.estimate(size_in_bytes(value))
+    arrays: dict[object, object] = {}  # The place into which each cursor points.
+    numbers = {index: number for number, index in enumerate(layout.launches)}
+    for index, (call, places, _) in enumerate(layout.flat.steps):
+        if isinstance(call, Assign) and call.base is FIRST_PLACE:
+            arrays[Argument(call.slot)] = arrays.get(places[0], places[0])
+        if not isinstance(call, KernelCall) or index not in numbers:
+            continue
+        place_of = {v: arrays.get(at, at) for v, at in zip(call.buffers, places, strict=True)}
+        for value in [*call.reads, *([] if call.base is None else call.writes)]:
+            if (producer := producers.get(place_of[value])) is not None:
+                sizes[producer, numbers[index]] += sym.estimate(size_in_bytes(value))
+        producers |= {place_of[value]: numbers[index] for value in call.writes}
     return tuple([Edge(*ends, nbytes) for ends, nbytes in sizes.items()])
 
 
@@ -186,6 +212,8 @@ def _plain_name(node: UOp) -> str:
     """An op name for a UOp whose origin has none."""
     if node.op is Ops.REDUCE:
         return "product" if matmul_in_graph(node) else _REDUCTION_NAMES.get(node.arg.op, "reduce")
+    if node.op is Ops.SLICE:
+        return "slice"
     return "copy" if node.op in MOVEMENT or not node.src else node.op.name.lower()
 
 

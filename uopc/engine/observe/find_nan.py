@@ -21,8 +21,9 @@ from uopc.errors import NanError
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
 from uopc.ir.combiner import terms_of
+from uopc.ir.loop import LOOP_RESULTS, iterations_read
 from uopc.ir.ops import MOVEMENT, Ops
-from uopc.ir.uop import UOp, const, is_fixed
+from uopc.ir.uop import UOp, const, is_fixed, toposort
 from uopc.runtime.devices import AnyMemory, copy_from_address, on_host
 
 # Plans and runs a graph on a device, given the addresses and bits of some of its leaves.
@@ -84,14 +85,18 @@ def _culprit(
     highest = _GIVEN + len(nodes)
     blames: list[UOp] = []
     for node_id, node in enumerate(nodes):
-        blames.append(_blame(node, [blames[ids[s]] for s in node.src], highest - node_id))
+        if node.op in LOOP_RESULTS and node.dtype.is_float and not iterations_read(node):
+            given = [_NONE, *(_highest(blames[ids[x]]) for x in _read_by_loop(node))]
+            blames.append(_where_nan(node, _worst(given), highest - node_id))
+        else:
+            blames.append(_blame(node, [blames[ids[s]] for s in node.src], highest - node_id))
     words = dict(zip([*signature.buffers, *signature.scalars], table, strict=False))
     worst = []
     for value, memory in with_nan.items():
         words[result := buffer(None, value.shape, value.dtype)] = memory.address
         # Rounded in another order, the NaN may not recur. Then the result itself is blamed.
         blame = _where_nan(result, blames[ids[value]], highest - ids[value])
-        worst.append(dag.reshape(dag.reduce(blame, Ops.MAX, range(len(blame.shape))), ()))
+        worst.append(_highest(blame))
     paused, RECORDERS[:] = list(RECORDERS), []  # Nothing is to observe this run.
     try:
         with settings.Context(FIND_NAN=0, DEBUG=0, DUMP="", BEAM=0):
@@ -106,6 +111,8 @@ def _blame(node: UOp, sources: Sequence[UOp], own: int) -> UOp:
     """The blame for each element of `node`, given that for its sources."""
     op, shape = node.op, node.shape
     if not node.dtype.is_float:
+        return dag.expand(_NONE, shape)
+    if iterations_read(node):  # A loop is blamed as a whole, unless a NaN went into it.
         return dag.expand(_NONE, shape)
     if op is Ops.HOLE:
         return dag.hole(shape, _BLAME)
@@ -142,6 +149,20 @@ def _blame(node: UOp, sources: Sequence[UOp], own: int) -> UOp:
     else:
         inherited = _worst(sources)
     return _where_nan(node, inherited, own)
+
+
+def _read_by_loop(result: UOp) -> list[UOp]:
+    """The floats that go into the loop behind one of its results."""
+
+    def is_inside(node: UOp) -> bool:
+        return node is result or node is result.source or bool(iterations_read(node))
+
+    nodes = toposort([result], lambda node: node.src if is_inside(node) else ())
+    return [x for x in nodes if not is_inside(x) and x.dtype.is_float]
+
+
+def _highest(blame: UOp) -> UOp:
+    return dag.reshape(dag.reduce(blame, Ops.MAX, range(len(blame.shape))), ())
 
 
 def _worst(blames: Sequence[UOp]) -> UOp:

@@ -10,6 +10,7 @@ from typing import Any
 from uopc.engine.observe.records import KernelRecord, Line, ProfileData, TimedKernel, TimedLine
 
 _WIDEST_OPS, _WIDEST_CODE, _WIDEST_PROSE = 44, 60, 96
+_MIN_LISTED_PEAK = 1 << 22  # Bytes. Less is not worth a table.
 
 
 def duration(seconds: float) -> str:
@@ -104,7 +105,18 @@ def profile_table(data: ProfileData, most: int | None) -> str:
     table("calls GFLOP/s GB/s roof compile opts line kernel ops", ">>>>><<<<", by_kernel)
     by_line = [(line.seconds, [str(len(line.kernels)), *_line_cells(line)]) for line in data.lines]
     table("kernels line ops code", "><<<", by_line)
+    if data.peak_bytes >= _MIN_LISTED_PEAK and data.peak_buffers:
+        parts += ["", *_peak_table(data, most)]
     return "\n".join(parts)
+
+
+def _peak_table(data: ProfileData, most: int | None) -> list[str]:
+    listed, rows = data.peak_buffers[:most], [["peak", "memory", "values", "type", "line", "op"]]
+    for each in listed:
+        amounts = f"{each.bytes / data.peak_bytes:.1%}", size(each.bytes), str(each.values)
+        rows.append([*amounts, each.type, short_location(each.file, each.line), clipped(each.op)])
+    rest = max(data.peak_bytes - sum(each.bytes for each in listed), 0)
+    return [*_aligned(rows, ">>><<<"), f"and {size(rest)} in other tensors and in gaps"]
 
 
 def _kernel_cells(k: TimedKernel) -> list[str]:

@@ -23,6 +23,7 @@ class Recorder:
         self.work: dict[tuple[PlanAtCallSite, int], tuple[int, int]] = {}
         self.spans: list[Span] = []
         self.peak_bytes = bytes_in_use()
+        self.peak_run: tuple[PlanAtCallSite, list[int]] | None = None  # With its table.
 
     def note_memory(self) -> None:
         self.peak_bytes = max(self.peak_bytes, bytes_in_use())
@@ -37,8 +38,10 @@ def note_span(kind: str, name: str, began: float, ended: float | None = None) ->
         recorder.spans.append(Span(kind, name, began - recorder.began, seconds))
 
 
-def note_run(plan: PlanAtCallSite) -> None:
+def note_run(plan: PlanAtCallSite, table: list[int]) -> None:
     for recorder in RECORDERS:
+        if bytes_in_use() >= recorder.peak_bytes:
+            recorder.peak_run = plan, list(table)
         recorder.runs[plan] = recorder.runs.get(plan, 0) + 1
         recorder.note_memory()
 

@@ -92,6 +92,21 @@ class PlanRecord(NamedTuple):
     runs: int
 
 
+class PeakBuffer(NamedTuple):
+    """Values of one type and one line, among those that make up the peak of memory."""
+
+    file: str
+    line: int
+    op: str
+    type: str  # Such as "float32[8, 1024]".
+    values: int
+    bytes: int  # Of all of them.
+
+    @property
+    def place(self) -> str:
+        return Line(self.file, self.line, (), 0).place
+
+
 class RoofRecord(NamedTuple):
     flops: float  # Operations a second.
     bandwidth: float  # Bytes a second, from main memory.
@@ -108,6 +123,9 @@ class ProfileData:
     compile_seconds: float = 0  # Of planning, search and compilation.
     peak_bytes: int = 0  # The most that tensors and temporaries held while a plan ran.
     roofs: dict[str, RoofRecord] = field(default_factory=dict)  # By device, where it is known.
+    # What the plan at the peak held at its fullest, the largest first. The rest of `peak_bytes` is
+    # tensors that existed already, and gaps between temporaries.
+    peak_buffers: tuple[PeakBuffer, ...] = ()
 
 
 @dataclass(frozen=True)

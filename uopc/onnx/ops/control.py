@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from uopc.dtype import dtypes
+from uopc.engine.dynamic import MAX_SIZE
 from uopc.errors import JitError
 from uopc.graph import OpContext
 from uopc.onnx.elements import dtype_of
 from uopc.onnx.ops.shapes import axis_in
 from uopc.onnx.registry import op
-from uopc.onnx.values import AnyValue, as_tensor, only_item
+from uopc.onnx.values import AnyValue, as_host, as_host_sizes, as_tensor, is_traced, only_item
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.jit import splittable_jit
 from uopc.tensor.pytree import leaves_of
+from uopc.tensor.sizes import larger, same_size
+from uopc.tensor.subgraphs import scan as scan_in_plan
+from uopc.tensor.subgraphs import while_loop
 
-_MAX_UNROLLED = 32  # Iterations. A longer loop runs eagerly, and replays a plan for its body.
+# A longer loop runs inside the plan. If its body needs a value on the host, changes a shape or has
+# sequences, it is unrolled up to the second limit. Beyond that Python replays a plan for its body.
+_ALWAYS_UNROLLED, _MAX_UNROLLED = 4, 32
+_NOT_FOR_A_PLAN = (JitError, TypeError, ValueError)
 
 
 class _LoopBody:
@@ -67,12 +77,55 @@ def if_(
     return tuple(context.call(then_branch if condition else else_branch, outer))
 
 
+def _loop_in_a_plan(
+    context: OpContext, body: str, outer: list[AnyValue], limit: AnyValue, condition: AnyValue,
+    state: list[AnyValue], has_stacks: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Nothing if it is short. If its condition may end it, the length of a stack is unknown."""
+    trips = None if limit is None or is_traced(limit) else as_host(limit).item()
+    if isinstance(trips, int) and trips <= _ALWAYS_UNROLLED:
+        return ()
+    carried = [*map(as_tensor, state)]
+
+    def call(iteration: Tensor, values: Sequence[Tensor]) -> list[AnyValue]:
+        return context.call(body, [iteration, np.array(True), *values, *outer])
+
+    def counted_step(values: list[Tensor], iteration: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        again, *results = call(iteration, values)
+        if not only_item(again):
+            raise JitError("it ends after its first iteration")
+        tensors = [*map(as_tensor, results)]
+        return tensors[: len(values)], tensors[len(values) :]
+
+    def conditional_step(current: Any) -> Any:
+        iteration, _, values = current
+        again, *results = map(as_tensor, call(iteration, values))
+        return iteration + 1, again.reshape(()), results
+
+    if has_stacks:
+        if limit is None or not (condition is None or only_item(condition)):
+            return ()
+        count = larger(as_host_sizes(limit).item(), 0)
+        if isinstance(count, int) and not _ALWAYS_UNROLLED < count <= MAX_SIZE:
+            return ()
+        last, stacks = scan_in_plan(counted_step, carried, Tensor.arange(count, dtype=dtypes.int64))
+        return *last, *stacks
+    most = dtypes.int64.max if limit is None else as_tensor(limit).reshape(())
+    first = True if condition is None else as_tensor(condition).reshape(())
+    start = Tensor.zeros((), dtype=dtypes.int64), first, carried
+    return tuple(while_loop(lambda x: (x[0] < most) & x[1], conditional_step, start)[2])
+
+
 @op("Loop", symbolic=True, subgraphs=["body"])
 def loop(
     context: OpContext, *inputs: AnyValue, body: str, captured: int, output_types: Sequence[int]
 ) -> tuple[AnyValue, ...]:
     own, outer = _split_last(inputs, captured)
     limit, condition, *state = [*own, None, None][: max(len(own), 2)]
+    with contextlib.suppress(*_NOT_FOR_A_PLAN):
+        has_stacks = len(output_types) > len(state)
+        if done := _loop_in_a_plan(context, body, outer, limit, condition, state, has_stacks):
+            return done
     trips = None if limit is None else max(int(only_item(limit)), 0)
     run, rows = _LoopBody(context, body, outer, trips), []
     keep_going = condition is None or bool(only_item(condition))
@@ -102,9 +155,24 @@ def scan(
         axis = axis_in(_item_or_zero(scan_input_axes, n), x.ndim)
         x = x.permute(axis, *[other for other in range(x.ndim) if other != axis])
         scanned[n] = x.flip(0) if _item_or_zero(scan_input_directions, n) else x
-    if len(lengths := set(fixed("Scan", [x.shape[0] for x in scanned]))) > 1:
-        raise ValueError(f"its inputs have the different lengths {sorted(lengths)}")
-    run, rows = _LoopBody(context, body, outer, trips := lengths.pop()), []
+    length, *others = [x.shape[0] for x in scanned]
+    if not all(same_size(length, other) for other in others):
+        raise ValueError(f"its inputs have the different lengths {[length, *others]}")
+
+    def step(values: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        results = [*map(as_tensor, context.call(body, [*values, *row, *outer]))]
+        return results[: len(values)], results[len(values) :]
+
+    def arranged(n: int, stack: Tensor) -> Tensor:
+        axis = axis_in(_item_or_zero(scan_output_axes, n), stack.ndim)
+        stack = stack.flip(0) if _item_or_zero(scan_output_directions, n) else stack
+        return stack.permute(*range(1, axis + 1), 0, *range(axis + 1, stack.ndim))
+
+    if not isinstance(length, int) or length > _ALWAYS_UNROLLED:
+        with contextlib.suppress(*_NOT_FOR_A_PLAN):
+            last, stacks = scan_in_plan(step, [*map(as_tensor, state)], scanned)
+            return *last, *itertools.starmap(arranged, enumerate(stacks))
+    run, rows = _LoopBody(context, body, outer, trips := fixed("Scan", [length])[0]), []
     for iteration in range(trips):
         results = run([*state, *[x[iteration] for x in scanned]])
         state = results[: len(state)]

@@ -1,7 +1,8 @@
-"""RNN, GRU and LSTM. One matmul projects the inputs of all time steps, and the loop is unrolled."""
+"""RNN, GRU and LSTM. One matmul projects the inputs of all steps, before a `scan` over them."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from uopc.onnx.registry import op, unless_among
 from uopc.onnx.values import require_rank, require_shape
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed
+from uopc.tensor.subgraphs import scan
 
 Activation = Callable[[Tensor], Tensor]
 States = Sequence[Tensor]
@@ -44,6 +46,9 @@ class _Direction(NamedTuple):
     activations: Sequence[Activation]
 
 
+Step = Callable[[_Direction, Tensor, States], States]
+
+
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[Activation]:
@@ -59,8 +64,19 @@ def _clipped(x: Tensor, clip: float | None) -> Tensor:
     return x if clip is None else x.clamp(-clip, clip)
 
 
-def _unroll(
-    step: Callable[[_Direction, Tensor, States], States], gates: int, defaults: Sequence[str],
+def _masked_step(
+    step: Step, layer: _Direction, states: States, row: tuple[Tensor, Tensor | None]
+) -> tuple[States, Tensor]:
+    projected, is_live = row
+    after = step(layer, projected, states)
+    if is_live is None:
+        return after, after[0]
+    kept = [is_live.where(*pair) for pair in zip(after, states, strict=True)]
+    return kept, is_live.where(after[0], 0)
+
+
+def _recur(
+    step: Step, gates: int, defaults: Sequence[str],
     inputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
     initial: Sequence[Tensor | None], *, direction: str = "forward", layout: int = 0,
     hidden_size: int | None = None, activations: Sequence[str] = (),
@@ -71,7 +87,7 @@ def _unroll(
     for matrices in x, r:
         require_rank(matrices, 3, 3)
     dtype, x = x.dtype, x.transpose(0, 1) if layout else x
-    steps, size = fixed("a recurrence", [x.shape[0], hidden_size or r.shape[2]])
+    steps, (size,) = x.shape[0], fixed("a recurrence", [hidden_size or r.shape[2]])
     batch, count = x.shape[1], 2 if direction == "bidirectional" else 1
     b = Tensor.zeros(count, 2 * gates * size, dtype=dtype) if b is None else b
     require_shape("W", w, count, gates * size, x.shape[2])
@@ -91,18 +107,14 @@ def _unroll(
     for n in range(count):
         input_bias, hidden_bias = b[n].chunk(2)
         layer = _Direction(n, r[n].T, hidden_bias, functions[n * len(defaults) :][: len(defaults)])
-        projected = (x @ w[n].T + input_bias).contiguous()
-        states: States = [start[n] for start in starts]
-        hidden = {}
-        for t in range(steps)[:: -1 if n or direction == "reverse" else 1]:
-            after = step(layer, projected[t], states)
-            if lengths is not None:
-                after = [(lengths > t).where(*pair) for pair in zip(after, states, strict=True)]
-            states = [state.contiguous() for state in after]
-            hidden[t] = states[0]
-        y = Tensor.stack(*map(hidden.__getitem__, range(steps))) if steps else zeros[:0]
+        projected = x @ w[n].T + input_bias
+        is_live = None if lengths is None else projected._positions(0)[:, :, :1] < lengths
+        states: States = [start[n].cast(projected.dtype) for start in starts]
+        states, y = scan(
+            functools.partial(_masked_step, step, layer), states, (projected, is_live),
+            reverse=bool(n) or direction == "reverse",
+        )  # fmt: skip
         if lengths is not None:
-            y = (y._positions(0) < lengths).where(y, 0)
             states = [(lengths > 0).where(state, 0) for state in states]
         outputs.append(y)
         lasts.append(states)
@@ -111,7 +123,7 @@ def _unroll(
     return tuple([part.cast(dtype) for part in (y.permute(2, 0, 1, 3) if layout else y, *finals)])
 
 
-@op("RNN", 7, symbolic=True, refuses=_refuses, forwards_to=[_unroll])
+@op("RNN", 7, symbolic=True, refuses=_refuses, forwards_to=[_recur])
 def rnn(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None,
     initial_h: Tensor | None = None, *, clip: float | None = None, **shared: Any,
@@ -119,10 +131,10 @@ def rnn(
     def step(layer: _Direction, xw: Tensor, states: States) -> States:
         return [layer.activations[0](_clipped(xw + states[0] @ layer.weight + layer.bias, clip))]
 
-    return _unroll(step, 1, ["Tanh"], (x, w, r, b, lengths), [initial_h], **shared)
+    return _recur(step, 1, ["Tanh"], (x, w, r, b, lengths), [initial_h], **shared)
 
 
-@op("GRU", 7, symbolic=True, refuses=_refuses, forwards_to=[_unroll])
+@op("GRU", 7, symbolic=True, refuses=_refuses, forwards_to=[_recur])
 def gru(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None,
     initial_h: Tensor | None = None, *, clip: float | None = None, linear_before_reset: int = 0,
@@ -139,10 +151,10 @@ def gru(
             recurrent = (reset * h) @ layer.weight[:, split:] + layer.bias[split:]
         return [(1 - update) * g(_clipped(xw[:, split:] + recurrent, clip)) + update * h]
 
-    return _unroll(step, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [initial_h], **shared)
+    return _recur(step, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [initial_h], **shared)
 
 
-@op("LSTM", 7, symbolic=True, refuses=_refuses, forwards_to=[_unroll])
+@op("LSTM", 7, symbolic=True, refuses=_refuses, forwards_to=[_recur])
 def lstm(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None,
     initial_h: Tensor | None = None, initial_c: Tensor | None = None,
@@ -166,4 +178,4 @@ def lstm(
     if peepholes is not None:
         require_shape("P", peepholes, r.shape[0], 3 * r.shape[-1])
     inputs = x, w, r, b, lengths
-    return _unroll(step, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, [initial_h, initial_c], **shared)
+    return _recur(step, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, [initial_h, initial_c], **shared)

@@ -4,13 +4,15 @@
 ; the caller's scratch, the workers' scratch, its stride, the last step before which to pause.
 ; The table follows.
 %Request = type { ptr, i64, i64, i64, i64, ptr, ptr, i64, i64 }
-; function (null tests a flag), tasks, the number of arguments, where they are,
+; function (or 0 for a StopIfSet, 1 for an Assign, 2 for a Branch), tasks (or the slot or target),
+; the number of arguments, where they are,
 ; the slot that holds the most threads that its work is worth
 %Step = type { ptr, i64, i64, ptr, i64 }
 ; slot, offset
 %Argument = type { i64, i64 }
 
-; Returns -1 at the end, the step whose flag is set, or -1 - step if it paused before that step.
+; Returns -1 at the end, the step whose flag is set, or -2 if it paused. It keeps its place and
+; its loops' counters in the request, so calling it again goes on from there.
 define i64 @uopc_run(ptr %packed) nounwind {
 entry:
   %request = load %Request, ptr %packed
@@ -31,11 +33,13 @@ entry:
   %blank_job = insertvalue %Job %with_scratch, i64 %stride, 3
   br label %each_step
 each_step:
-  %index = phi i64 [ %start, %entry ], [ %next_index, %run ], [ %next_index, %test ]
+  %index = phi i64 [ %start, %entry ], [ %next_index, %run ], [ %next_index, %test ],
+    [ %next_index, %assign ], [ %next_index, %branch ], [ %next_index, %read_flag ], [ %tasks, %jump ]
+  %has_run = phi i1 [ false, %entry ], [ true, %run ], [ true, %test ],
+    [ true, %assign ], [ true, %branch ], [ true, %read_flag ], [ true, %jump ]
   %more_steps = icmp slt i64 %index, %stop
   br i1 %more_steps, label %may_pause, label %finished
 may_pause:
-  %has_run = icmp sgt i64 %index, %start
   %is_early = icmp sle i64 %index, %last_pause
   %is_safe = and i1 %has_run, %is_early
   br i1 %is_safe, label %check_clock, label %read_step
@@ -45,8 +49,9 @@ check_clock:
   %is_due = icmp ugt i64 %spent, 50000000  ; Python may take 5 ms to get the GIL back.
   br i1 %is_due, label %paused, label %read_step
 paused:
-  %resume = sub i64 -1, %index
-  ret i64 %resume
+  %start_at = getelementptr %Request, ptr %packed, i64 0, i32 1
+  store i64 %index, ptr %start_at
+  ret i64 -2
 read_step:
   %next_index = add i64 %index, 1
   %step_at = getelementptr %Step, ptr %steps, i64 %index
@@ -73,8 +78,34 @@ bind:
   %next_position = add i64 %position, 1
   br label %each_argument
 dispatch:
-  %is_test = icmp eq ptr %function, null
-  br i1 %is_test, label %test, label %run
+  %kind = ptrtoint ptr %function to i64
+  switch i64 %kind, label %run [ i64 0, label %test  i64 1, label %control  i64 2, label %control ]
+control:
+  %operands = load [3 x i64], ptr %words
+  %first = extractvalue [3 x i64] %operands, 0
+  %second = extractvalue [3 x i64] %operands, 1
+  %third = extractvalue [3 x i64] %operands, 2
+  %assigns = icmp eq i64 %kind, 1
+  br i1 %assigns, label %assign, label %branch
+assign:
+  %product = mul i64 %second, %third
+  %sum = add i64 %first, %product
+  %assigned_at = getelementptr i64, ptr %table, i64 %tasks
+  store i64 %sum, ptr %assigned_at
+  br label %each_step
+branch:
+  %is_less = icmp slt i64 %first, %second
+  br i1 %is_less, label %may_read_flag, label %each_step
+may_read_flag:
+  %has_flag = icmp ne i64 %third, 0
+  br i1 %has_flag, label %read_flag, label %jump
+read_flag:
+  %condition_at = inttoptr i64 %third to ptr
+  %condition = load i8, ptr %condition_at
+  %holds = icmp ne i8 %condition, 0
+  br i1 %holds, label %jump, label %each_step
+jump:
+  br label %each_step
 run:
   %job = insertvalue %Job %blank_job, ptr %function, 0
   %worth_slot = extractvalue %Step %step, 4

@@ -20,11 +20,13 @@ from uopc.runtime.cpu import thread_pool
 from uopc.runtime.cpu.llvm import LLVM_LOCK, Library, compile_object, compiler_version
 from uopc.runtime.cpu.memory import size_class, zeroed_block
 from uopc.runtime.formulas import Formula, evaluator, with_slots
-from uopc.runtime.steps import Argument, StopIfSet
+from uopc.runtime.steps import Argument, Assign, Branch, StopIfSet, Word
 from uopc.target import PAGE_BYTES, Target
 
 SCRATCH_KEPT = 64 << 20  # A thread's scratch beyond this size lasts for one run.
 _MAX_TASKS = 1 << 48  # The pool counts unclaimed tasks in 48 bits.
+_STOP_IF_SET, _ASSIGN, _BRANCH = range(3)  # In place of a function.
+_PAUSED = -2
 
 
 class CpuLaunch(NamedTuple):
@@ -44,28 +46,34 @@ class CpuLaunchList:
     """
 
     def __init__(
-        self, steps: Sequence[CpuLaunch | StopIfSet], threads: int, first_write: int = 0
-    ) -> None:
-        self._first_write = first_write
-        launches = [_as_launch(step) for step in steps]
-        arguments = [argument for launch in launches for argument in launch.arguments]
-        if any(argument.slot < 0 for argument in arguments):
+        self, steps: Sequence[CpuLaunch | StopIfSet | Assign | Branch], threads: int,
+        first_write: int = 0,
+    ) -> None:  # fmt: skip
+        self._first_write, self._length = first_write, len(steps)
+        encoded = [_encode(step) for step in steps]
+        words = [word for step in encoded for word in (*step.words, step.most_threads)]
+        slots = [word.slot for word in words if isinstance(word, Argument)]
+        if min(slots, default=0) < 0:
             raise ValueError("a slot cannot be negative")
-        # The values of the launches' `most_threads` go before the table.
-        limits = [_in_table(launch.most_threads, launch) for launch in launches]
-        limit_slots = {limit: slot for slot, limit in enumerate(dict.fromkeys(limits))}
-        self._thread_limits, shift = evaluator(list(limit_slots)), len(limit_slots)
-        self._arguments = array("q", [x for slot, at in arguments for x in (slot + shift, at)])
-        self._steps = array("q")
+        self._slots = max(slots, default=-1) + 1
+        # The values of the formulas go before the table.
+        formulas = dict.fromkeys(word for word in words if not isinstance(word, Argument))
+        places, shift = {formula: n for n, formula in enumerate(formulas)}, len(formulas)
+        self._formulas = evaluator(list(formulas))
+        self._arguments, self._steps = array("q"), array("q")
+        for word in (word for step in encoded for word in step.words):
+            if isinstance(word, Argument):
+                self._arguments.extend((word.slot + shift, word.offset))
+            else:
+                self._arguments.extend((places[word], 0))
         address, _ = self._arguments.buffer_info()
-        for launch, limit in zip(launches, limits, strict=True):
-            count = len(launch.arguments)
-            self._steps.extend((launch.function, launch.tasks, count, address, limit_slots[limit]))
-            address += 16 * count
+        for function, number, own, most_threads in encoded:
+            number += shift * (function == _ASSIGN)
+            self._steps.extend((function, number, len(own), address, places[most_threads]))
+            address += 16 * len(own)
         self._address, _ = self._steps.buffer_info()
-        self._length = len(launches)
-        self._slots = max((argument.slot + 1 for argument in arguments), default=0)
-        self._most_arguments = max((len(launch.arguments) for launch in launches), default=0)
+        self._most_arguments = max((len(step.words) for step in encoded), default=0)
+        launches = [step for step in steps if isinstance(step, CpuLaunch)]
         most_tasks = max([1, *(launch.tasks for launch in launches)])
         self._threads = min(threads, most_tasks, thread_pool.MAX_THREADS)
         fixed = [(x.scratch_bytes, x.tasks) for x in launches if isinstance(x.scratch_bytes, int)]
@@ -105,15 +113,13 @@ class CpuLaunchList:
                 max(scratch.worker_bytes, worker_bytes),
                 max(scratch.threads, self._threads),
             )
-        limits = self._thread_limits(table)
-        while True:  # A long run pauses now and then, so that Python can handle signals.
-            request = _packer(len(limits) + len(table))(
-                self._address, start, stop, self._threads, self._most_arguments, scratch.caller,
-                scratch.workers, scratch.worker_bytes, self._first_write, *limits, *table,
-            )  # fmt: skip
-            if (stopped_at := self._run_natively(request)) >= -1:
-                break
-            start = -1 - stopped_at
+        values = self._formulas(table)
+        request = _packer(len(values) + len(table))(
+            self._address, start, stop, self._threads, self._most_arguments, scratch.caller,
+            scratch.workers, scratch.worker_bytes, self._first_write, *values, *table,
+        )  # fmt: skip
+        while (stopped_at := self._run_natively(request)) == _PAUSED:
+            pass  # A long run pauses now and then, so that Python can handle signals.
         if scratch.caller_bytes <= SCRATCH_KEPT:
             _idle_scratch.append(scratch)
         return stopped_at
@@ -147,13 +153,24 @@ def _in_table(formula: Formula, launch: CpuLaunch) -> Formula:
     return with_slots(formula, [slot for slot, _ in launch.arguments])
 
 
-def _as_launch(step: CpuLaunch | StopIfSet) -> CpuLaunch:
+class _Step(NamedTuple):
+    """A `Step` of launch.ll."""
+
+    function: int
+    number: int
+    words: Sequence[Word]
+    most_threads: Formula = 1
+
+
+def _encode(step: CpuLaunch | StopIfSet | Assign | Branch) -> _Step:
     if isinstance(step, StopIfSet):
-        return CpuLaunch(0, 0, 0, (step.flag,))  # To launch.ll, a null function is a check.
+        return _Step(_STOP_IF_SET, 0, [step.flag])
+    if isinstance(step, Assign | Branch):
+        return _Step(_ASSIGN if isinstance(step, Assign) else _BRANCH, step[0], step[1:])
     is_negative = isinstance(step.scratch_bytes, int) and step.scratch_bytes < 0
-    if not step.function or not 0 <= step.tasks < _MAX_TASKS or is_negative:
+    if step.function <= _BRANCH or not 0 <= step.tasks < _MAX_TASKS or is_negative:
         raise ValueError(f"cannot run {step}")
-    return step
+    return _Step(step.function, step.tasks, step.arguments, _in_table(step.most_threads, step))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ from uopc.runtime.cuda import memory
 from uopc.runtime.cuda.driver import gpu
 from uopc.runtime.formulas import Evaluator, evaluator, with_slots
 from uopc.runtime.interrupts import interrupts_deferred
-from uopc.runtime.steps import Argument, EntryPoint, StopIfSet
+from uopc.runtime.steps import Argument, Assign, Branch, ControlFlow, EntryPoint, StopIfSet
 
 _DEFAULT_SHARED_BYTES = 48 << 10  # A kernel has to ask for more than this.
 _FLAGS = 4096  # The most checks whose flags are in flight to the host at once.
@@ -61,12 +61,15 @@ class CudaLaunch(NamedTuple):
     arguments: tuple[Argument, ...]  # The address of scratch memory follows, if it needs any.
 
 
+_Step = CudaLaunch | StopIfSet | Assign | Branch
+
+
 class _Signals:
     """Pinned bytes that flags are copied to, and events. One list runs at a time."""
 
     def __init__(self) -> None:
         with (card := gpu()) as cuda:
-            self.flags = card.own(cuda.pagelocked_empty(_FLAGS, np.uint8))
+            self.flags = card.own(cuda.pagelocked_empty(_FLAGS + 1, np.uint8))
             self.copied = card.own(cuda.Event(cuda.event_flags.DISABLE_TIMING))
             self.began, self.ended = card.own(cuda.Event()), card.own(cuda.Event())
 
@@ -81,7 +84,8 @@ class CudaLaunchList:
     are queued without waiting for the flag, so the GPU has work while the host reads it.
     """
 
-    def __init__(self, steps: Sequence[CudaLaunch | StopIfSet], first_write: int = 0) -> None:
+    def __init__(self, steps: Sequence[_Step], first_write: int = 0) -> None:
+        self._control = ControlFlow(steps)
         # Holding the functions keeps them loaded.
         self._functions = [step.function for step in steps if isinstance(step, CudaLaunch)]
         scratch = {
@@ -94,7 +98,9 @@ class CudaLaunchList:
         self._calls = [self._call_of(step) for step in steps]
 
     @staticmethod
-    def _call_of(step: CudaLaunch | StopIfSet) -> tuple[Any, tuple[Argument, ...]]:
+    def _call_of(step: _Step) -> tuple[Any, tuple[Argument, ...]]:
+        if isinstance(step, Assign | Branch):
+            return None, ()
         if isinstance(step, StopIfSet):
             return None, (step.flag,)
         arguments = step.arguments + (Argument(-1),) * bool(step.function.scratch_bytes)
@@ -102,6 +108,9 @@ class CudaLaunchList:
 
     def run(self, table: Sequence[int], start: int = 0, stop: int | None = None) -> int:
         if stop is None and self._writes_state:
+            if self._control.has_loops and start < self._first_write:  # Ctrl-C may end a loop.
+                fired = self._queue(table, start, self._first_write)
+                return fired if fired >= 0 else self.run(table, self._first_write)
             with interrupts_deferred():  # Or Ctrl-C could leave half of a model updated.
                 return self._queue(table, start, stop)
         return self._queue(table, start, stop)
@@ -111,7 +120,17 @@ class CudaLaunchList:
         card, signals = gpu(), _signals()
         tested: list[int] = []
         with card as cuda:
-            for index, (call, arguments) in enumerate(self._calls[start:stop], start):
+
+            def is_set(address: int) -> bool:
+                """A loop's condition makes the host wait for the card."""
+                flag = signals.flags[-1:]
+                cuda.memcpy_dtoh_async(flag, address, card.stream)
+                signals.copied.record(card.stream)
+                signals.copied.synchronize()
+                return bool(flag[0])
+
+            for index in self._control.walk(table, range(len(self._calls))[start:stop], is_set):
+                call, arguments = self._calls[index]
                 words = [table[slot] + offset for slot, offset in arguments]
                 if call is None:
                     flag = signals.flags[len(tested) : len(tested) + 1]
@@ -125,10 +144,10 @@ class CudaLaunchList:
                     call(*words)
             return _first_set(tested) if tested else -1
 
-    def _with_scratch(self, table: Sequence[int]) -> tuple[Sequence[int], object]:
+    def _with_scratch(self, table: Sequence[int]) -> tuple[list[int], object]:
         """The table plus a scratch address, and that memory, to hold until all is queued."""
         if self._scratch_bytes is None:
-            return table, None
+            return list(table), None
         scratch = memory.DeviceMemory(max(0, *self._scratch_bytes(table)))
         return [*table, scratch.address], scratch
 

@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from uopc.engine.bound_plan import BoundPlan
-from uopc.engine.realize import realize
+from uopc.engine.realize import finish_small_reads, realize
 from uopc.engine.storage import MutationEpoch, Storage, buffer, make_writable
 from uopc.engine.transfer import move
 from uopc.ir import dag
@@ -164,7 +164,10 @@ class CompiledCall:
         written = self._written_arguments if cached else self._writes
         if self._writes:
             in_closure = cached.storages["written"] if cached else []
-            make_writable([copies.get(i) or tensors[i]._storage for i in written] + in_closure)
+            storages = [copies.get(i) or tensors[i]._storage for i in written] + in_closure
+            if aliased := [storage for storage in storages if storage.may_be_aliased]:
+                finish_small_reads(aliased)
+                make_writable(aliased)
         table = plan.layout(addresses, cached.closure.addresses if cached else ())
         if not cached and self.guard.stable_epoch is MutationEpoch.current:
             self.guard.cache_closure(tensors, self._writes, copies, table)

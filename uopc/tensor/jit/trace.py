@@ -58,6 +58,8 @@ def view_for_caller(view: UOp, bindings: Bindings) -> UOp:
 class Trace:
     """Each int here is the index of an input. Once cached, a trace holds no tensors."""
 
+    subject = "a jitted function"  # For messages.
+
     def __init__(self, guards: SizeGuards, sizes: Iterable[Dim], may_read_sizes: bool) -> None:
         """`sizes` takes the place of `FlatArguments.sizes`."""
         self.bindings, self._argument_sizes = guards.bindings, list(sizes)[::-1]

@@ -22,6 +22,7 @@ from uopc.tensor.arguments import Axes, ShapeLike, axis_of, broadcast, device_of
 from uopc.tensor.autograd import rules
 from uopc.tensor.autograd.tape import GradientRule, recording, user_line
 from uopc.tensor.core import Core
+from uopc.tensor.hoarding import release_hoarded_memory
 from uopc.tensor.interop.host import Array, upload
 from uopc.tensor.ops.promotion import (
     common_type,
@@ -320,6 +321,7 @@ class TensorBase(Core):
 
     def _reduce(self, op: Ops, axes: Sequence[int]) -> Self:
         """ADD, MUL, MAX or MIN over `axes`, which keep size 1. 16-bit floats add up in float32."""
+        release_hoarded_memory()
         over = tuple(axes)
         wide = self._widened() if op in (Ops.ADD, Ops.MUL) else self
         return wide._apply(

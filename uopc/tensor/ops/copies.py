@@ -9,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from uopc.dtype import Number, convert, dtypes
+from uopc.engine.dynamic import MAX_SIZE, varying_size
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.ir import dag, symbolic
 from uopc.ir.ops import Ops
-from uopc.ir.uop import Dim, Shape, UOp, upper
+from uopc.ir.uop import Dim, Shape, UOp, is_fixed, upper
 from uopc.tensor.along_axis import narrow, position_type, positions, runtime_start, size_as
 from uopc.tensor.arguments import (
     Axes,
@@ -32,6 +33,7 @@ from uopc.tensor.ops.base import TensorBase, needs_grad
 from uopc.tensor.ops.promotion import common_type
 from uopc.tensor.sizes import at_most, same_shape, with_value
 
+_FEW_PARTS, _FEW_SIZES = 16, 3
 PadAmounts = Sequence[Dim] | Sequence[tuple[Dim, Dim] | None]
 
 
@@ -69,6 +71,26 @@ def _promoted_tensors(op: str, arguments: Sequence[Any]) -> list[Any]:
             raise DTypeError(f"{op}: expected tensors, got {type(tensor).__name__}")
     dtype = common_type(tensors)
     return [tensor._cast(dtype) for tensor in tensors]
+
+
+def _with_one_kernel(offsets: Sequence[Any], sizes: Sequence[Any]) -> list[tuple[Dim, Dim]]:
+    """For many parts, their offsets and sizes as run-time arguments that have no telling bounds."""
+    if len(sizes) <= _FEW_PARTS or not is_fixed(sizes) or sum(sizes) > MAX_SIZE:
+        return []
+    offset, length = symbolic.variable("", 0, MAX_SIZE, 1), varying_size("", max(sizes), low=2)
+    are_alike = len(set(sizes)) <= _FEW_SIZES
+    return [
+        (offset.bind(at), size if are_alike or size < 2 else length.bind(size))
+        for at, size in zip(offsets, sizes, strict=True)
+    ]
+
+
+def _resized(value: UOp, shape: Shape) -> UOp:
+    """`dag.relabel`, but a buffer's strides get the new sizes too."""
+    if value.op is not Ops.BUFFER or shape == value.shape:
+        return dag.relabel(value, shape)
+    flat = dag.reshape(value, (symbolic.product(value.shape),))
+    return dag.reshape(dag.relabel(flat, (symbolic.product(shape),)), shape)
 
 
 class CopyOps(TensorBase):
@@ -211,12 +233,15 @@ class CopyOps(TensorBase):
         *offsets, whole = map(symbolic.as_dim, itertools.accumulate(sizes, initial=0))
         starts = [runtime_start(at, size, whole) for at, size in zip(offsets, sizes, strict=True)]
 
+        places = _with_one_kernel(offsets, sizes) or list(zip(starts, sizes, strict=True))
+
         def build(*values: UOp) -> UOp:
             result = dag.empty(replace_axis(shapes[0], axis, whole), values[0].dtype)
             hole = dag.hole(result.shape, result.dtype)
-            for start, value in zip(starts, values, strict=True):
-                if (size := value.shape[axis]) != 0:
-                    result = dag.update(result, value, narrow(hole, axis, start, size))
+            for (start, size), value in zip(places, values, strict=True):
+                if size != 0:
+                    part = _resized(value, replace_axis(value.shape, axis, size))
+                    result = dag.update(result, part, narrow(hole, axis, start, size))
             return result
 
         def rule(grad: Self, _: Self, *inputs: Self) -> list[Self | None]:

@@ -1,0 +1,74 @@
+"""Gives each buffer of a plan a slot of the table, a range of the arena, or a bin."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from uopc.engine import arena
+from uopc.engine.flatten import FlatSteps, Place
+from uopc.engine.ordering import is_size_variable
+from uopc.engine.signature import GraphSignature
+from uopc.engine.storage import size_in_bytes
+from uopc.engine.table import Phase
+from uopc.ir import symbolic as sym
+from uopc.ir.ops import Ops
+from uopc.ir.uop import Dim, UOp
+from uopc.runtime.steps import Argument
+
+
+class MemoryLayout(NamedTuple):
+    locations: dict[Place, Argument]
+    arena_bytes: int
+    phases: list[Phase]
+
+
+def lifetimes_of(flat: FlatSteps, outputs: Sequence[UOp]) -> dict[UOp, arena.Lifetime]:
+    """Of the temporaries."""
+    lifetimes: dict[UOp, arena.Lifetime] = {}
+    results = set(outputs)
+    for index, step in enumerate(flat.steps):
+        for place in step.places:
+            if isinstance(place, Argument) or place.op is Ops.PARAM or is_size_variable(place):
+                continue
+            if place in lifetimes:
+                lifetimes[place] = lifetimes[place]._replace(last_step=index)
+            elif place not in results:
+                lifetimes[place] = arena.Lifetime(index, index, size_in_bytes(place))
+    return lifetimes
+
+
+def assign_memory(
+    flat: FlatSteps, outputs: Sequence[UOp], signature: GraphSignature, alignment: int
+) -> MemoryLayout:
+    arena_slot = flat.end_slot
+    sizes_read = [call.received_slot for call in signature.host_calls if call.function is None]
+    phases = [Phase({}, {}) for _ in range(len(sizes_read) + 1)]
+
+    def phase_of(nbytes: Dim) -> int | None:
+        slots = {var.arg.slot for var in sym.variables_in([nbytes])}
+        reads = [number for number, slot in enumerate(sizes_read, 1) if slot in slots]
+        return max(reads, default=0) if slots else None
+
+    locations: dict[Place, Argument] = {}
+    for slot, value in enumerate(outputs, signature.first_output_slot):
+        locations[value] = Argument(slot)
+        if (phase := phase_of(nbytes := size_in_bytes(value))) is not None:
+            phases[phase].outputs[slot] = nbytes
+    for place in (place for step in flat.steps for place in step.places):
+        if isinstance(place, Argument):
+            locations[place] = place
+        elif place.op is Ops.PARAM:
+            locations[place] = Argument(place.arg.number)
+
+    by_phase: dict[int | None, dict[UOp, arena.Lifetime]] = defaultdict(dict)
+    for owner, lifetime in lifetimes_of(flat, outputs).items():
+        by_phase[phase_of(lifetime.nbytes)][owner] = lifetime
+    offsets, arena_bytes = arena.pack(by_phase[None], alignment)
+    locations |= {owner: Argument(arena_slot, offset) for owner, offset in offsets.items()}
+    first_bin = arena_slot + 1
+    for number, (_, bins) in enumerate(phases):
+        bin_of, sizes = arena.pack_in_bins(by_phase[number], alignment)
+        locations |= {owner: Argument(first_bin + n) for owner, n in bin_of.items()}
+        bins.update(enumerate(sizes, first_bin))
+        first_bin += len(sizes)
+    return MemoryLayout(locations, arena_bytes, phases)

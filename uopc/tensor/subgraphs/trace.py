@@ -1,0 +1,150 @@
+"""Traces a function into a graph of its own, with or without a trace of `jit` around it.
+
+As under `jit`, each tensor from outside is replaced by a tracer, whose value is a placeholder and
+whose tape starts at a new leaf. So the graph can be used on other values, and differentiated apart
+from the tape around it. What the function writes to such tensors becomes more outputs. That is also
+how random numbers work: the generator's counter is one of those tensors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from uopc.engine.storage import buffer
+from uopc.errors import JitError
+from uopc.ir import dag
+from uopc.ir.rewrite import substitute
+from uopc.ir.uop import Shape, UOp
+from uopc.tensor.autograd import tape
+from uopc.tensor.autograd.tape import GradNode, ValueAndNode, live_leaves, mode, recording
+from uopc.tensor.jit.trace import Trace
+from uopc.tensor.size_guards import Bindings, SizeGuards
+from uopc.tensor.tensor import Tensor
+from uopc.util.scoped import override
+
+
+def placeholder(like: UOp, shape: Shape | None = None) -> ValueAndNode:
+    """Its leaf is tracked, so that nothing drops a tape that leads to it."""
+    value, leaf = buffer(None, like.shape if shape is None else shape, like.dtype), GradNode()
+    leaf.tracked = True
+    return value, leaf if like.dtype.is_float else None
+
+
+def gradients_of(
+    outputs: Sequence[ValueAndNode], seeds: Sequence[ValueAndNode | None],
+    inputs: Sequence[ValueAndNode], device: str,
+) -> list[ValueAndNode | None]:  # fmt: skip
+    """For each placeholder its gradient, given those of some outputs. None if it has none."""
+    pairs = [(node, seed) for (_, node), seed in zip(outputs, seeds, strict=True) if node and seed]
+    if not pairs:
+        return [None] * len(inputs)
+    grads = [Tensor._on(device, *seed) for _, seed in pairs]
+    root = GradNode(
+        tuple([node for node, _ in pairs]), lambda *_: grads, (), dag.empty((), grads[0].dtype)
+    )
+    found, cut_off = tape.propagate(root, grads[0], {leaf for _, leaf in inputs if leaf})
+    if any(leaf.tracked for leaf in cut_off):
+        raise tape.dropped_error()
+    return [found[leaf]._read() if leaf in found else None for _, leaf in inputs]
+
+
+class Captured(NamedTuple):
+    """A tensor from outside the function."""
+
+    tensor: Tensor
+    before: ValueAndNode  # Its placeholder.
+    after: ValueAndNode | None  # None unless the function wrote to it.
+
+    def write_back(self, value: Tensor) -> None:
+        is_on_the_tape = self.after is not None and self.after[1] is not self.before[1]
+        with recording(mode.recording and is_on_the_tape):
+            self.tensor._write(value)
+
+
+class SubgraphTrace(Trace):
+    def __init__(self, subject: str) -> None:
+        super().__init__(mode.sizes or SizeGuards(Bindings()), (), may_read_sizes=False)
+        self.subject, self._outer = subject, mode.trace
+        self.captured: list[Captured] = []  # Once the function has run.
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with override(mode, "trace", self), override(mode, "sizes", self.sizes):
+                yield
+                self._capture()
+        finally:
+            self._release_tensors()
+        if self.host_calls:
+            raise JitError(f"{self.subject} cannot take part in a collective operation")
+        if self._outer is not None:
+            self._outer.has_custom_rule |= self.has_custom_rule
+
+    def _outside(self) -> Any:
+        return override(mode, "trace", self._outer)
+
+    def tracer_for(self, real: Tensor) -> Tensor:
+        with self._outside():
+            real = real._traced()
+        return super().tracer_for(real)
+
+    def with_real_strides(self, base: Tensor, view: UOp) -> UOp:
+        if (index := self.index_of(base)) is None or self._outer is None:
+            return view
+        strided: UOp = self._outer.with_real_strides(self.inputs[index], view)
+        return strided
+
+    def fetch_grad(self, tracer: Tensor) -> None:
+        index = self.index_of(tracer)
+        if index is not None and index not in self.grads_set and tracer._grad is None:
+            with self._outside():
+                grad = self.inputs[index].grad
+            tracer._grad = None if grad is None else self.tracer_for(grad)
+
+    def note(self, indices: set[int], tensor: Tensor) -> None:
+        """A gradient that `backward` only adds to starts from zeros, so every iteration can add."""
+        super().note(indices, tensor)
+        index = self.index_of(tensor)
+        is_added_to = indices is self.grads_found and index not in self.grads_set
+        if is_added_to and index is not None and tensor._grad is None and tensor._requires_grad:
+            tensor._grad = self.tracer_for(self._new_gradient(index))
+
+    def _new_gradient(self, index: int) -> Tensor:
+        with self._outside():
+            self.inputs[index].grad = zeros = self.inputs[index]._filled(0)
+        return zeros
+
+    def _capture(self) -> None:
+        for index in sorted(self.grads_set):
+            if (grad := self.tracers[index]._grad) is None:
+                with self._outside():
+                    self.inputs[index].grad = None
+            elif self.tracers[index]._requires_grad:
+                with recording(False):
+                    self.tracer_for(self._new_gradient(index))._write(grad)
+        for index, before in self.tape_leaves.items():
+            tracer = self.tracers[index]
+            is_written = index in self.placeholders and tracer._storage.is_pending
+            self.captured.append(
+                Captured(self.inputs[index], before, tracer._read() if is_written else None)
+            )
+
+    def _release_tensors(self) -> None:
+        """Those that outlive the trace become the caller's. As after `realize`, with no tape."""
+        self._attach_tracers_to_inputs()
+        self.tracers, self._copies = [], []
+        escaped = [tensor for ref in self.created if (tensor := ref()) is not None]
+        actual = {old: self.inputs[index]._read()[0] for index, old in self.placeholders.items()}
+        for tensor in escaped:
+            tensor._trace = self._outer
+            if self._outer is not None:
+                self._outer.created.append(weakref.ref(tensor))
+            if tensor._parent is None:
+                (tensor._storage.value,) = substitute([tensor._storage.value], actual)
+            if tensor._node is not None and not tensor._node.is_leaf:
+                roots = [real._grad_owner._node for real in self.inputs]
+                tensor._set_grad_node(GradNode(live_leaves([tensor._node, *roots])))
+        self.created, self.inputs = [], []
