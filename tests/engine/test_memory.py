@@ -138,3 +138,17 @@ def test_an_explanation_folds_repeated_launches_and_names_slices():
     assert len(text.splitlines()) < 40
     assert "more launches" in text
     assert "slice.grad" in text
+
+
+@pytest.mark.parametrize(("size", "step"), [(400, 160), (7, 2), (6, 3)])
+def test_the_gradient_of_windows_is_linear_in_their_taps(size, step):
+    x = ones(2, 4001, 3, requires_grad=True)
+    frames = x.unfold(1, size, step)
+    seed = np.random.default_rng(0).integers(0, 9, frames.shape).astype(np.float32)
+    expected = np.zeros(x.shape)
+    for window in range(frames.shape[1]):
+        expected[:, window * step :][:, :size] += seed[:, window].transpose(0, 2, 1)
+    (slope,) = (frames * Tensor(seed)).sum().gradient(x)
+    GlobalCounters.reset()
+    np.testing.assert_array_equal(slope.numpy(), expected)
+    assert GlobalCounters.global_ops < 10 * seed.size

@@ -255,13 +255,18 @@ class TensorBase(Core):
         axis, stride, dilation = window
         last, shape = len(self.shape) - 1, replace_axis(self.shape[:-1], axis, size)
         count, taps = self.shape[axis], upper(self.shape[-1])
-        if dilation == 1 and taps <= stride:
-            # The windows do not overlap, so they need only be laid end to end.
-            tiles = self._permute([*range(axis + 1), last, *range(axis + 1, last)])
-            tiles = tiles._pad([0] * (last + 1), replace_axis(shape, axis, count, stride))
-            line = tiles._reshape(
-                replace_axis(shape, axis, length := symbolic.as_dim(count * stride))
-            )
+        if dilation == 1 and (stride > 1 or taps <= 1):
+            # Cut into pieces of one stride, the windows overlap by whole pieces. So an element
+            # sums only the few taps that can reach it.
+            pieces = max(-(-taps // stride), 1)
+            tiles = self._pad([0] * (last + 1), (*self.shape[:-1], pieces * stride))
+            tiles = tiles._reshape((*self.shape[:-1], pieces, stride))
+            tiles = tiles._permute([*range(axis + 1), last + 1, *range(axis + 1, last + 1)])
+            if pieces > 1:
+                count = symbolic.as_dim(count + pieces - 1)
+                tiles = tiles._unwindow(Window(axis, 1, 1), count)
+            length = symbolic.as_dim(count * stride)
+            line = tiles._reshape(replace_axis(shape, axis, length))
             return line._narrow(axis, 0, symbolic.minimum(size, length))._pad([0] * last, shape)
 
         def rule(grad: Self, _: Self, x: Self) -> list[Self]:

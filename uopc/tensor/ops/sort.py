@@ -1,7 +1,8 @@
 """Sorting and top-k.
 
-Values become integer keys that have the same order. A sort is a bitonic network of gathers.
-Top-k discards most of a long axis first, and ranks what is left by comparing all pairs.
+Values become integer keys that have the same order. A sort is a bitonic network of gathers, or
+for long rows on a CPU a radix sort. Top-k discards most of a long axis first. From what is left it
+picks the least a few times, or ranks it by comparing all pairs.
 """
 
 from __future__ import annotations
@@ -14,15 +15,19 @@ from uopc.dtype import dtypes, integer_type
 from uopc.errors import ShapeError
 from uopc.ir import dag
 from uopc.ir.ops import Ops
-from uopc.ir.uop import Dim, UOp, upper
+from uopc.ir.symbolic import product, typical
+from uopc.ir.uop import Dim, UOp, const, upper
 from uopc.tensor.along_axis import narrow, position_type, positions, size_as
 from uopc.tensor.arguments import axis_of, either_spelling, integer, replace_axis
 from uopc.tensor.ops.base import TensorBase
 from uopc.tensor.ops.promotion import working_type
+from uopc.tensor.ops.radix_sort import radix_argsort
 from uopc.tensor.sizes import at_most, bits_to_count, with_value
 
 _FUSED_STAGES = 2  # Per kernel. More means fewer passes over memory, but each doubles the loads.
 _MAX_ALL_PAIRS = 512  # Up to this size, comparing all pairs in vectors beats a network.
+_MAX_PICKS = 16  # Each pick is a reduction of its own, so more would take long to compile.
+_MIN_RADIX_SORT = 1 << 14  # Shorter rows spend more on the counters of a pass than on their keys.
 
 
 def _sort_key(x: UOp) -> UOp:
@@ -64,12 +69,23 @@ def _sorting_indices(x: UOp, axis: int, descending: bool) -> UOp:
     return fields[-1].cast(index.dtype)
 
 
+def _radix_sorting_indices(x: UOp, axis: int, descending: bool) -> UOp:
+    order = [other for other in range(len(x.shape)) if other != axis] + [axis]
+    key = dag.permute(~_sort_key(x) if descending else _sort_key(x), order)
+    rows = dag.reshape(key, (product(key.shape[:-1]), key.shape[-1]))
+    indices = radix_argsort(rows, may_be_spread=x.dtype.is_int and x.dtype.itemsize == 8)
+    indices = dag.reshape(indices, key.shape).cast(position_type(x.shape[axis]))
+    return dag.permute(indices, [order.index(other) for other in range(len(order))])
+
+
 def _least_indices(key: UOp, k: int) -> UOp:
     """The indices of the `k` least keys along the last axis, in order. Ties go by index.
 
     A long axis is cut into runs. Only the `k` runs with the least minima need to be searched.
     """
     lead, last, count = key.shape[:-1], len(key.shape) - 1, upper(key.shape[-1])
+    if count <= _MAX_ALL_PAIRS and 1 < k <= min(_MAX_PICKS, count // 8):
+        return _least_by_picking(key, k)
     if count <= _MAX_ALL_PAIRS and k > 1:
         return _least_by_rank(key, k)
     if count <= _MAX_ALL_PAIRS:
@@ -89,6 +105,23 @@ def _least_indices(key: UOp, k: int) -> UOp:
     indices = dag.reshape(starts + positions(shape, last + 1).cast(dtype), (*lead, k * run))
     candidates = (indices < count).where(dag.gather(key, indices, last), highest)
     return dag.gather(indices, _least_indices(dag.contiguous(candidates), k), last)
+
+
+def _least_by_picking(key: UOp, k: int) -> UOp:
+    """`_least_indices` one at a time: each is the least of those that sort after the last one."""
+    last, shape = len(key.shape) - 1, (*key.shape[:-1], k)
+    key, index = dag.contiguous(key), positions(key.shape, last).cast(dtypes.int32)
+    is_left, picks = dag.expand(const(True, dtypes.bool), key.shape), const(0, dtypes.int32)
+
+    def least(x: UOp, among: UOp) -> UOp:
+        return dag.reduce(among.where(x, x.dtype.max), Ops.MIN, [last])
+
+    for turn in range(k):
+        value = dag.expand(least(key, is_left), key.shape)
+        pick = least(index, is_left & key.eq(value))
+        is_left = key.eq(value).where(dag.expand(pick, key.shape) < index, value < key)
+        picks = (positions(shape, last) < turn).where(picks, dag.expand(pick, shape))
+    return picks
 
 
 def _least_by_rank(key: UOp, k: int) -> UOp:
@@ -141,9 +174,15 @@ def _sorted_values(x: UOp, axis: int, descending: bool) -> UOp:
 
 
 class SortOps(TensorBase):
+    def _suits_radix_sort(self, axis: int) -> bool:
+        """One thread scatters each row, which would leave a GPU idle."""
+        is_long = typical(self.shape[axis]) >= _MIN_RADIX_SORT and 0 not in self.shape
+        return is_long and self.device == "CPU" and position_type(self.shape[axis]) is dtypes.int32
+
     def _argsort(self, op: str, dim: int, descending: bool) -> Self:
         def order(x: Self, axis: int) -> Self:
-            return x._apply(lambda value: _sorting_indices(value, axis, descending), None)
+            sort = _radix_sorting_indices if x._suits_radix_sort(axis) else _sorting_indices
+            return x._apply(lambda value: sort(value, axis, descending), None)
 
         return self._along_axis(op, dim, order)
 

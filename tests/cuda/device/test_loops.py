@@ -1,0 +1,48 @@
+"""Loops in plans give on CUDA what they give on a CPU."""
+
+import numpy as np
+import pytest
+
+from uopc import Context, Tensor, checkpoint, jit, nn, scan, while_loop
+from uopc.tensor.pytree import leaves_of
+
+
+def recurrent_layer():
+    """Its rows are of 60 bytes, so they need padding to be aligned."""
+    layer, x = nn.GRU(2, 5, bidirectional=True), Tensor.randn(4, 3, 2, requires_grad=True)
+    output, last = layer(x, lengths=[4, 1, 3])
+    return output, last, output.square().sum().gradient(x, layer.weight_hh_l0)
+
+
+def lengths_that_change():
+    running = jit(lambda xs: scan(lambda h, x: (h * x + 1, h), xs[0], xs, reverse=True))
+    return [running(Tensor.randn(length, 3)) for length in (2, 3, 6)]
+
+
+def until_a_draw_is_large():
+    def body(state):
+        return state[0] + 1, Tensor.rand(3)
+
+    return while_loop(lambda state: state[1].sum() < 2.2, body, (0, Tensor.zeros(3)))
+
+
+def computed_again():
+    x = Tensor.randn(4, 4, requires_grad=True)
+    with Tensor.train():
+        return checkpoint(lambda h: (h @ h).dropout(0.5).sin())(x).sum().gradient(x)
+
+
+@pytest.mark.parametrize(
+    "program", [recurrent_layer, lengths_that_change, until_a_draw_is_large, computed_again]
+)
+def test_both_devices_agree(program):
+    found = {}
+    for device in "CPU", "CUDA":
+        with Context(DEV=device):
+            Tensor.manual_seed(1)
+            results = leaves_of(program())
+            assert {x.device for x in results} == {device}
+            Tensor.realize(*results)
+            found[device] = [x.numpy() for x in results]
+    for on_cpu, on_cuda in zip(*found.values(), strict=True):
+        np.testing.assert_allclose(on_cuda, on_cpu, 1e-4, 1e-5)
