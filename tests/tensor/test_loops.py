@@ -1,5 +1,6 @@
 """`scan`, `while_loop` and `checkpoint` give what the same Python loop or call would."""
 
+import copy
 import signal
 from collections import namedtuple
 
@@ -280,3 +281,58 @@ def test_a_checkpoint_draws_the_same_numbers_and_writes_once():
         return numbers([out["y"], x.grad, norm.running_mean, Tensor.rand(2)])
 
     assert_same(results(checkpoint), results(lambda function: function))
+
+
+def test_a_gradient_may_be_taken_for_a_carry_or_a_row():
+    def descend(point, x):
+        slope, by_row = (point.square() * x).sum().gradient(point, x)
+        return point - slope / 4, by_row
+
+    point, by_row = scan(descend, Tensor(8.0), Tensor.ones(2))
+    assert (point.item(), by_row.tolist()) == (2, [64, 16])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda w, u, h, x: ((u * x).sum().backward() * 0 + h).detach(),
+        lambda w, u, h, x: (u * x).sum().gradient(w)[0].sum(),
+        lambda w, u, h, x: (h * w).sum().backward(retain_graph=True),
+        lambda w, u, h, x: (h * w).sum() + (h * w).sum().gradient(w)[0].sum(),
+        lambda w, u, h, x: checkpoint(lambda v: v.sum().gradient(w)[0].sum())(w * x),
+        lambda w, u, h, x: checkpoint(lambda v: v.sum().gradient(w)[0].sum())(u),
+    ],
+)
+def test_a_gradient_inside_is_never_cut_short_in_silence(step):
+    u = (w := ramp(3, requires_grad=True)) * 2
+    with pytest.raises(GradientError, match="computed outside it, or by an earlier iteration"):
+        scan(lambda h, x: (step(w, u, h, x), None), Tensor(1.0), Tensor.ones(2))
+
+
+def test_a_carry_that_the_loss_does_not_need_has_no_gradient():
+    x, unused = Tensor([1.0, 0.0, 2.0], requires_grad=True), Tensor(1.0, requires_grad=True)
+    (total, _), _ = scan(lambda c, x: ((c[0] + x, c[1] + x.sqrt() * unused), None), (0.0, 0.0), x)
+    total.backward()
+    assert (x.grad.tolist(), unused.grad) == ([1, 1, 1], None)
+
+
+def test_what_a_function_stores_away_is_reported():
+    kept = [Tensor(0.0)]
+    with pytest.warns(UserWarning, match="first iteration's value"):
+        scan(lambda h, x: (h, kept.append(kept[0] + 1)), 0, Tensor.ones(3))
+    with pytest.raises(GradientError, match="makes a parameter"):
+        checkpoint(lambda: kept.append(Tensor.ones(2, requires_grad=True)))()
+
+
+def test_a_checkpointed_layer_is_still_part_of_its_model():
+    class Model:
+        def __init__(self):
+            self.layer = checkpoint(nn.Linear(2, 2))
+
+        @checkpoint
+        def __call__(self, x):
+            return self.layer(x).sum()
+
+    twin, step = copy.deepcopy(model := Model()), jit(lambda model, x: model(x))
+    nn.state.get_state_dict(twin)["layer.bias"] += 1
+    assert step(twin, ramp(2)).item() - step(model, ramp(2)).item() == pytest.approx(2)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.tensor import Tensor
 from uopc.tensor.ops.windows import Padding, Sizes, per_axis
+from uopc.tensor.sizes import same_shape
 
 
 def uniform_init(*shape: int, fan_in: int) -> Tensor:
@@ -175,5 +176,9 @@ class GRUCell:
     def __call__(self, x: Tensor, hx: Tensor | None = None) -> Tensor:
         """The next hidden state, from the last one or from zeros."""
         hidden = _zero_state(x, self.weight_hh) if hx is None else hx
+        if not same_shape(hidden.shape[:-1], x.shape[:-1]):
+            raise ShapeError(
+                f"GRUCell: the input {x.shape} and state {hidden.shape} differ in rows"
+            )
         from_input = x.linear(self.weight_ih.T, self.bias_ih)
         return gru_step(from_input, hidden.linear(self.weight_hh.T, self.bias_hh), hidden)

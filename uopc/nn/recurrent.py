@@ -67,6 +67,8 @@ class _Recurrent:
         shapes = [(count, batch, width) if is_batched else (count, width) for width in widths]
         if initial is None:
             initial = [Tensor.zeros(shape, dtype=x.dtype, device=x.device) for shape in shapes]
+        if not all(isinstance(state, Tensor) for state in initial):
+            raise TypeError(f"{name}: hx must be {'two tensors' if widths[1:] else 'one tensor'}")
         given = [state.shape for state in initial]
         if len(given) != len(shapes) or not all(map(same_shape, given, shapes)):
             raise ShapeError(f"{name}: expected states of the shapes {shapes}, got {given}")

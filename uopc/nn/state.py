@@ -10,6 +10,7 @@ from uopc.nn.files import safe_load, safe_metadata, safe_save
 from uopc.nn.optim.optimizers import unique
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.jit import jit
+from uopc.tensor.subgraphs import checkpoint
 
 __all__ = [
     "get_parameters",
@@ -33,7 +34,7 @@ class MissingKeyError(KeyError, RuntimeError):
 
 
 def _members(obj: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(obj, jit):
+    if isinstance(obj, jit | checkpoint):
         obj = inspect.unwrap(obj)
     if hasattr(type(obj), "_state_members"):  # As an optimiser has, to choose its own names.
         yield from obj._state_members()

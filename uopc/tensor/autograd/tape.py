@@ -176,5 +176,6 @@ def free(root: GradNode) -> None:
 def dropped_error() -> GradientError:
     return GradientError(
         "the gradient would pass through a result whose tape was dropped, by realize, jit or "
-        "an earlier backward: set requires_grad=True on the leaf before computing with it"
+        "an earlier backward: set requires_grad=True on the leaf before computing with it. "
+        "A function under checkpoint or scan must return whatever needs a gradient"
     )

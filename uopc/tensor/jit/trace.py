@@ -153,6 +153,9 @@ class Trace:
         if (index := self.index_of(tensor)) is not None:
             indices.add(index)
 
+    def note_backpropagation(self, roots: list[GradNode], targets: list[Tensor] | None) -> None:
+        """Of `gradient`, or without targets of `backward`. `jit` guards on its sets instead."""
+
     def fetch_grad(self, tracer: Tensor) -> None:
         """Before a tracer's `.grad` is first used, makes an input of the real tensor's `.grad`."""
         index = self.index_of(tracer)

@@ -79,6 +79,8 @@ class GradientOps(TensorBase):
             for node in ancestry([root])
             if (tensor := node.tensor) is not None and (node.is_leaf or not node.tracked)
         }
+        if mode.trace is not None:
+            mode.trace.note_backpropagation([root], None)
         asked = any(node.tracked for node in owners)
         with recording(create_graph):
             found, cut_off = propagate(root, seed, owners)
@@ -128,6 +130,8 @@ class GradientOps(TensorBase):
                 )
         if (root := self._read()[1]) is None:
             raise GradientError("gradient: this result has no tape")
+        if mode.trace is not None:
+            mode.trace.note_backpropagation([root], [target._grad_owner for target in targets])
         target_ids = {id(target) for target in targets}
         wanted = {node for node in ancestry([root]) if id(node.tensor) in target_ids}
         found, cut_off = propagate(root, seed, wanted)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from uopc.ir import dag
 from uopc.ir.rewrite import substitute
@@ -18,21 +19,29 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def checkpoint(function: Callable[P, R]) -> Callable[P, R]:
-    """The same function, but for its gradient it keeps only its inputs.
+class checkpoint(Generic[P, R]):
+    """The same function or layer, but for its gradient it keeps only its inputs.
 
     The backward pass computes the rest again, with the same random numbers. Its Python runs once,
-    and as under `jit`, it cannot read a tensor's value.
+    and as under `jit`, it cannot read a tensor's value. Its results are never views.
     """
-    if not callable(function):
-        raise TypeError(f"checkpoint: expected a function, got {type(function).__name__}")
 
-    @functools.wraps(function, updated=())
-    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+    __wrapped__: Callable[P, R]
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        if not callable(function):
+            raise TypeError(f"checkpoint: expected a function, got {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_a_method = instance is not None and hasattr(self.__wrapped__, "__get__")
+        return types.MethodType(self, instance) if is_a_method else self
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if not mode.recording:
-            return function(*args, **kwargs)
+            return self.__wrapped__(*args, **kwargs)
         with (trace := SubgraphTrace("a function under checkpoint")).running():
-            result = function(*args, **kwargs)
+            result = self.__wrapped__(*args, **kwargs)
             tensors = [leaf for leaf in leaves_of(result) if isinstance(leaf, Tensor)]
             outputs, devices = [x._read() for x in tensors], [x.device for x in tensors]
             result = map_leaves(lambda leaf: Tensor if isinstance(leaf, Tensor) else leaf, result)
@@ -46,8 +55,6 @@ def checkpoint(function: Callable[P, R]) -> Callable[P, R]:
         for each, value in zip(written, results, strict=True):
             each.write_back(value)
         return result
-
-    return call
 
 
 def _call(
@@ -74,4 +81,5 @@ def _call(
         )  # fmt: skip
         return [*map(dict(zip(reached, parts, strict=True)).get, range(len(tensors)))]
 
-    return record_multi_output(results, reads, rule) if results and reads else results
+    taped = record_multi_output(results, reads, rule) if results and reads else results
+    return [x if node else bare for x, bare, (_, node) in zip(taped, results, outputs, strict=True)]

@@ -24,6 +24,7 @@ from uopc.tensor.autograd.tape import ValueAndNode, user_line
 from uopc.tensor.pytree import fields_of, leaves_of, map_leaves
 from uopc.tensor.size_proxy import unwrapped
 from uopc.tensor.sizes import same_shape, same_size, with_value
+from uopc.tensor.subgraphs.boundary import leaves_behind
 from uopc.tensor.subgraphs.trace import SubgraphTrace, gradients_of, placeholder
 from uopc.tensor.tensor import Tensor
 
@@ -124,7 +125,8 @@ def _like(op: str, new: Any, old: Any) -> Any:
 
 
 def _matching(op: str, new: Any, old: Tensor) -> Tensor:
-    if isinstance(new, int) or (isinstance(new, float) and old.dtype.is_float):
+    kinds = (int, float) if old.dtype.is_float else int if old.dtype.is_int else bool
+    if isinstance(new, kinds):
         return old.full_like(new)
     tensor = _as_tensor(op, "the state", new)
     if tensor.dtype is not old.dtype:
@@ -157,8 +159,9 @@ def _run(
     carries = [placeholder(x.uop) for x in initial]
     rows = [placeholder(x.uop, x.shape[1:]) for x in arrays]
     devices = [x.device for x in (*initial, *arrays)]
-    with (trace := SubgraphTrace(f"the function of {op}")).running():
-        tracers = [Tensor._on(d, *each) for d, each in zip(devices, carries + rows, strict=True)]
+    histories = [x._read()[1] for x in (*initial, *arrays)]
+    with (trace := SubgraphTrace(f"the function of {op}", repeats=True)).running():
+        tracers = [*map(_tracer, devices, carries + rows)]
         like = rebuild_state([x._frozen() for x in tracers[: len(carries)]])
         state, y = iterate(rebuild_state(tracers[: len(carries)]), tracers[len(carries) :])
         state, (ys, rebuild_y) = (
@@ -167,6 +170,9 @@ def _run(
         )
         following, each_row = [x._read() for x in state], [x._read() for x in ys]
         devices += [x.device for x in (*state, *ys)]
+        nexts = [node for _, node in following] + [None] * len(rows)
+        for (_, leaf), *nodes in zip(carries + rows, histories, nexts, strict=True):
+            trace.sources |= {leaf: nodes} if leaf else {}
         del tracers, like, state, y, ys
     written = [each for each in trace.captured if each.after is not None]
     constant = [each for each in trace.captured if each.after is None]
@@ -179,6 +185,12 @@ def _run(
     for each, value in zip(written, finals[len(initial) :], strict=True):
         each.write_back(value)
     return rebuild_state(finals), rebuild_y(stacks)
+
+
+def _tracer(device: str, value_and_leaf: ValueAndNode) -> Tensor:
+    tracer = Tensor._on(device, value_and_leaf[0])
+    tracer._set_grad_node(value_and_leaf[1])  # As its owner, it can be the target of a gradient.
+    return tracer
 
 
 def _apply(
@@ -245,6 +257,11 @@ def _build_loop(
     return results, {node: loop.stacked(made, done[node]) for node in matmuls}
 
 
+def _carries_read(body: _Body, outputs: Sequence[ValueAndNode]) -> set[int]:
+    leaves = leaves_behind(node for _, node in outputs)
+    return {n for n, (_, leaf) in enumerate(body.carries) if leaf in leaves}
+
+
 def _backward(
     body: _Body, grads: Sequence[Tensor | None], results: Sequence[Tensor],
     inputs: Sequence[Tensor], count: Dim, kind: Loop, saved: Mapping[UOp, UOp],
@@ -253,9 +270,11 @@ def _backward(
     initial, arrays, invariants = _in_three(inputs, len(body.carries), len(body.rows))
     finals, stacks, _ = _in_three(results, *counts)
     outputs = [*body.following, *body.stacked, *body.summed]
-    carried = [n for n, x in enumerate(finals) if x.dtype.is_float]
-    given = {n: finals[n]._filled(0) for n in carried}
-    given |= {n: grad for n, grad in enumerate(grads) if grad is not None}
+    given = {n: grad for n, grad in enumerate(grads) if grad is not None}
+    # Only the carries that lead to those results: a zero for another could meet an infinite slope.
+    while more := _carries_read(body, [outputs[n] for n in given]) - given.keys():
+        given |= {n: finals[n]._filled(0) for n in more}
+    carried = sorted(n for n in given if n < len(finals))
     seeds = [placeholder(value) if n in given else None for n, (value, _) in enumerate(outputs)]
     placeholders = [*body.carries, *body.rows, *body.invariants]
     found = gradients_of(outputs, seeds, placeholders, device)

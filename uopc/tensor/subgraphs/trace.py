@@ -9,21 +9,24 @@ how random numbers work: the generator's counter is one of those tensors.
 from __future__ import annotations
 
 import contextlib
+import gc
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from uopc.engine.storage import buffer
-from uopc.errors import JitError
+from uopc.errors import GradientError, JitError
 from uopc.ir import dag
 from uopc.ir.rewrite import substitute
-from uopc.ir.uop import Shape, UOp
+from uopc.ir.uop import Shape, UOp, toposort
 from uopc.tensor.autograd import tape
 from uopc.tensor.autograd.tape import GradNode, ValueAndNode, live_leaves, mode, recording
 from uopc.tensor.jit.trace import Trace
 from uopc.tensor.size_guards import Bindings, SizeGuards
+from uopc.tensor.subgraphs.boundary import Backpropagation, is_cut_short, leaves_behind
 from uopc.tensor.tensor import Tensor
 from uopc.util.scoped import override
+from uopc.util.warn import warn
 
 
 def placeholder(like: UOp, shape: Shape | None = None) -> ValueAndNode:
@@ -65,10 +68,12 @@ class Captured(NamedTuple):
 
 
 class SubgraphTrace(Trace):
-    def __init__(self, subject: str) -> None:
+    def __init__(self, subject: str, repeats: bool = False) -> None:
         super().__init__(mode.sizes or SizeGuards(Bindings()), (), may_read_sizes=False)
-        self.subject, self._outer = subject, mode.trace
+        self.subject, self._repeats, self._outer = subject, repeats, mode.trace
         self.captured: list[Captured] = []  # Once the function has run.
+        self.sources: dict[GradNode, list[GradNode | None]] = {}  # See `is_cut_short`.
+        self._walks: list[Backpropagation] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -76,6 +81,8 @@ class SubgraphTrace(Trace):
             with override(mode, "trace", self), override(mode, "sizes", self.sizes):
                 yield
                 self._capture()
+            self._check_backpropagations()
+            self._check_escaped_tensors()
         finally:
             self._release_tensors()
         if self.host_calls:
@@ -111,6 +118,54 @@ class SubgraphTrace(Trace):
         is_added_to = indices is self.grads_found and index not in self.grads_set
         if is_added_to and index is not None and tensor._grad is None and tensor._requires_grad:
             tensor._grad = self.tracer_for(self._new_gradient(index))
+
+    def note_backpropagation(self, roots: list[GradNode], targets: list[Tensor] | None) -> None:
+        inputs = [index for x in targets or () if (index := self.index_of(x)) in self.tape_leaves]
+        leaves = {leaf for index in inputs if (leaf := self.tape_leaves[index][1])}
+        self._walks.append(
+            Backpropagation(leaves_behind(roots), None if targets is None else leaves)
+        )
+
+    def _check_backpropagations(self) -> None:
+        """An outer trace's placeholders may cut them short too, so it is told of them."""
+        reals = {leaf: self.inputs[index] for index, (_, leaf) in self.tape_leaves.items() if leaf}
+        nodes = {leaf: node for leaf, x in reals.items() if (node := x._grad_owner._node)}
+        for walk in self._walks:
+            if is_cut_short(walk, nodes, self.sources):
+                raise GradientError(
+                    f"{self.subject} takes a gradient through a tensor that was computed outside "
+                    "it, or by an earlier iteration: detach() that tensor, or compute it inside"
+                )
+            if self._outer is not None:
+                reached = [leaf for leaf in nodes if leaf in walk.leaves]
+                noted = self._outer.grads_found if walk.targets is None else self._outer.targets
+                for leaf in reached if walk.targets is None else walk.targets:
+                    self._outer.note(noted, reals[leaf]._grad_owner)
+                targets = None if walk.targets is None else [reals[x] for x in walk.targets]
+                self._outer.note_backpropagation([nodes[leaf] for leaf in reached], targets)
+
+    def _check_escaped_tensors(self) -> None:
+        def find() -> tuple[bool, bool]:
+            made = [x for ref in self.created if (x := ref()) is not None and x._parent is None]
+            own = {id(x) for tracer in self.tracers for x in (tracer, tracer._grad)}
+            made = [x for x in made if id(x) not in own]
+            values = toposort([x._storage.value for x in made] if self._repeats else [])
+            is_stale = not set(self.placeholders.values()).isdisjoint(values)
+            return any(x._requires_grad for x in made), is_stale
+
+        if any(find()):
+            gc.collect()
+        has_a_parameter, is_stale = find()
+        if has_a_parameter:
+            raise GradientError(
+                f"{self.subject} makes a parameter and keeps it, but no gradient would reach it: "
+                "make it beforehand"
+            )
+        if is_stale:
+            warn(
+                f"{self.subject} stores a tensor away, which gets the first iteration's value, as "
+                "its Python runs once: carry it, or write to a tensor in place"
+            )
 
     def _new_gradient(self, index: int) -> Tensor:
         with self._outside():
