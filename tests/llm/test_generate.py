@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from tests.support.decoders import assert_greedy, write
-from uopc import GlobalCounters, Tensor, llm
+from uopc import Context, GlobalCounters, Tensor, llm, profile
 from uopc.cli import main
 from uopc.decode.sampling import draw, token_weights
+from uopc.engine.plan import Plan
 from uopc.llm.text import until
 
 IDS = [3, 1, 39, 1, 5, 9]
@@ -204,3 +205,30 @@ def test_the_command(model, folder, capsys):
         assert main(["generate", *words]) == 1
         (line,) = capsys.readouterr().err.splitlines()
         assert cause in line
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 2, "seed": 1}, {"temperature": 2, "top_p": 0.9, "seed": 1}]
+)
+def test_one_native_call_makes_several_tokens(model, options, monkeypatch):
+    def generate():
+        return list(model.generate([IDS, IDS[:2]], 40, stop=(), **options))
+
+    expected, runs, start = generate(), [], Plan.start
+    monkeypatch.setattr(
+        Plan, "start", lambda *args, **named: runs.append(1) or start(*args, **named)
+    )
+    assert generate() == expected
+    assert len(runs) < 10
+    with Context(FIND_NAN=1):  # Which takes one step at a time.
+        assert generate() == expected
+    assert len(runs) > 40
+
+
+def test_a_native_call_ends_with_the_last_row(model):
+    tokens = list(model.generate(IDS, 12, temperature=3, seed=0, stop=()))
+    with profile() as profiled:
+        stopped = list(model.generate(IDS, 12, temperature=3, seed=0, stop=tokens[3]))
+    assert stopped == tokens[: tokens.index(tokens[3]) + 1]
+    heads = [kernel for kernel in profiled.kernels if kernel.lines[0].place == "step/head"]
+    assert sum(kernel.calls for kernel in heads) == len(stopped) > 1

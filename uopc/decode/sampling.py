@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from uopc.dtype import dtypes
 from uopc.errors import ArgumentError
+from uopc.ir.symbolic import variable
+from uopc.ir.uop import Dim, UOp
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.jit import unguarded_jit
 from uopc.util.warn import warn
@@ -47,27 +49,69 @@ def require_number(name: str, value: Any, kind: type, least: int = 0, most: floa
         raise ArgumentError(f"{name} must be {what} {span}, got {value!r}")
 
 
+class Settings(NamedTuple):
+    """A sampler as arguments of a plan. One plan serves all, since a size of 0 skips a stage."""
+
+    uniforms: Tensor  # Of (step, batch, 1).
+    values: Tensor  # The temperature, top-k and top-p.
+    counts: tuple[UOp, ...]  # For each of those, 1 if it applies, or else 0.
+
+    def pick(self, logits: Tensor, step: Dim) -> Tensor:
+        """Takes logits of (batch, vocabulary), and returns token ids of (batch, 1)."""
+        temperature, top_k, top_p = self.values.split(1)
+        rows = logits.shape[0] * self.counts[0]
+        steps = Tensor.arange(self.uniforms.shape[0], dtype=dtypes.int32).reshape(-1, 1, 1)
+        uniform = (steps - step).eq(0).where(self.uniforms, 0).sum(0).contiguous()
+        limits = top_k[: self.counts[1]], top_p[: self.counts[2]]
+        drawn = draw(logits.contiguous()[:rows], uniform[:rows], temperature, *limits)
+        drawn = drawn.contiguous()._pad([0, 0], (logits.shape[0], 1), -1)
+        return (drawn < 0).where(likeliest(logits), drawn)
+
+
 class Sampler:
     """Draws one generation's tokens. Without a seed, it draws one from `Tensor`'s generator."""
 
-    def __init__(self, sampling: Sampling, vocab_size: int) -> None:
+    def __init__(self, sampling: Sampling, vocab_size: int, batch: int) -> None:
         seed, top_k, top_p = sampling.seed, sampling.top_k or vocab_size, sampling.top_p
-        if seed is None:
+        self.is_greedy = not sampling.temperature
+        if seed is None and not self.is_greedy:
             seed = int(Tensor.randint(1, high=dtypes.int32.max).item())
-        self._generator = np.random.default_rng(seed)
-        self._temperature = _scalar(min(max(sampling.temperature, 1e-30), 1e30))
-        self._top_k = _scalar(top_k) if top_k < vocab_size else None
-        self._top_p = None if top_p in (None, 1) else _scalar(top_p)
+        self._generator, self._drawn = np.random.default_rng(seed), np.zeros((0, batch, 1), "f")
+        values = min(max(sampling.temperature, 1e-30), 1e30), top_k, 1 if top_p is None else top_p
+        self._values = Tensor(np.array(values, np.float32))
+        applies = {
+            "samples": not self.is_greedy,
+            "top_k": top_k < vocab_size,
+            "top_p": values[2] < 1,
+        }
+        self._counts = tuple(
+            [variable(name, 0, 1, 1).bind(int(on)) for name, on in applies.items()]
+        )
+
+    def settings(self, steps: int) -> Settings:
+        """For the next steps. Their random numbers stay the next ones until `advance`."""
+        shape = steps - len(self._drawn), *self._drawn.shape[1:]
+        self._drawn = np.concatenate([self._drawn, self._generator.random(shape, np.float32)])
+        return Settings(Tensor(self._drawn), self._values, self._counts)
+
+    def advance(self, steps: int) -> None:
+        self._drawn = self._drawn[steps:]
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """Takes logits of (batch, vocabulary), and returns token ids of (batch, 1)."""
-        uniform = Tensor(self._generator.random((len(logits), 1), np.float32))
+        """Picks the tokens of one step, apart from a model's plan."""
         with no_grad():
-            return draw(logits, uniform, self._temperature, self._top_k, self._top_p)
+            tokens = _pick_once(self.settings(1), logits)
+        self.advance(1)
+        return tokens
 
 
-def _scalar(value: float | None) -> Tensor:
-    return Tensor(np.array([value], np.float32))
+@unguarded_jit
+def _pick_once(settings: Settings, logits: Tensor) -> Tensor:
+    return settings.pick(logits, 0)
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    return logits.argmax(-1, keepdim=True).cast(dtypes.int32)
 
 
 def _top_mask(ranks: Tensor, weights: Tensor, needed: Tensor) -> Tensor:
@@ -90,19 +134,23 @@ def _top_mask(ranks: Tensor, weights: Tensor, needed: Tensor) -> Tensor:
 def token_weights(
     logits: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None
 ) -> Tensor:
-    """Unnormalised probabilities: 1 for the likeliest token, and 0 outside top-k and top-p."""
+    """Unnormalised probabilities: 1 for the likeliest token, and 0 outside top-k and top-p.
+
+    Each of those two is off if it is None or empty.
+    """
     gaps = (logits.max(1, keepdim=True) - logits).abs().contiguous()
     ranks = gaps.bitcast(dtypes.int32)  # Floats that are not negative are ordered as their bits.
     weights = (-gaps / temperature).exp()
-    if top_k is not None:
-        weights = _top_mask(ranks, weights.ones_like(), top_k).where(weights, 0)
-    if top_p is not None:
-        weights = weights.contiguous()
-        weights = _top_mask(ranks, weights, top_p * weights.sum(1, keepdim=True)).where(weights, 0)
+    for option, is_a_share in (top_k, False), (top_p, True):
+        if option is not None:
+            rows, weights = logits.shape[0] * option.shape[0], weights.contiguous()
+            votes = weights[:rows] if is_a_share else weights[:rows].ones_like()
+            needed = option.sum() * votes.sum(1, keepdim=True) if is_a_share else option.sum()
+            mask = _top_mask(ranks[:rows], votes, needed)
+            weights = mask._pad([0, 0], weights.shape, True).where(weights, 0)
     return weights.contiguous()
 
 
-@unguarded_jit
 def draw(
     logits: Tensor, uniform: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None
 ) -> Tensor:

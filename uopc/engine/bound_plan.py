@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from uopc.engine.lazy import plan_for
-from uopc.engine.signature import GraphSignature, HostCall, bits_of, check_error
+from uopc.engine.signature import GraphSignature, HostCall, Repeat, bits_of, check_error
 from uopc.engine.storage import memory_of, nbytes_of, size_in_bytes
 from uopc.engine.table import Table
 from uopc.ir.uop import UOp
@@ -16,16 +16,18 @@ class BoundPlan:
 
     A tracer is a BUFFER without memory. The graph's other BUFFERs are constants. The plan runs on
     `device`, and then copies each result whose entry in `result_devices` is another one.
-    `bound` and `may_share` are those of `GraphSignature` and `plan_for`.
+    `bound`, `repeat` and `may_share` are those of `GraphSignature` and `plan_for`.
     """
 
     def __init__(
         self, results: Sequence[UOp], result_devices: Sequence[str], writes: Mapping[UOp, UOp],
         device: str, host_calls: Sequence[HostCall], bound: Mapping[UOp, UOp], may_share: bool,
+        repeat: Repeat[UOp] | None = None,
     ) -> None:  # fmt: skip
         fresh = [*(call.sent for call in host_calls), *results]
         overwritten = [*[None] * len(fresh), *writes]
-        signature = GraphSignature([*fresh, *writes.values()], overwritten, None, host_calls, bound)
+        outputs = [*fresh, *writes.values()]
+        signature = GraphSignature(outputs, overwritten, None, host_calls, bound, repeat)
         self._signature, self._plan = signature, plan_for(signature, device, may_share)
         self._buffers, self._scalars = signature.buffers, signature.scalars
         self.alignment, self._allocate = self._plan.alignment, MEMORY[device]

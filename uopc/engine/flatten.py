@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from uopc.engine.ordering import CheckStep, StepOrder, copy_call, order
+from uopc.engine.signature import Repeat
 from uopc.engine.size_formulas import formula_of
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
@@ -27,13 +28,24 @@ class PlacedStep(NamedTuple):
 
 
 class FlatSteps:
-    def __init__(self, ordered: StepOrder, first_slot: int) -> None:
+    def __init__(self, ordered: StepOrder, first_slot: int, repeat: Repeat[UOp] | None) -> None:
         """The loops take the table's slots from `first_slot` up to `end_slot`."""
         self.steps: list[PlacedStep] = []
         self.end_slot = first_slot
-        self._add(ordered._replace(steps=ordered.steps[: ordered.first_write]), lambda x: x, 1)
+        runs: Dim = 1
+        if repeat is not None:
+            counter, first, last = (Argument(variable.arg.slot) for variable in repeat[:3])
+            self.steps.append(PlacedStep(Assign(counter.slot, first), ()))
+            runs = sym.as_dim(repeat.counter - repeat.first + 1)
+        self._add(ordered._replace(steps=ordered.steps[: ordered.first_write]), lambda x: x, runs)
         self.first_write = len(self.steps)
-        self._add(ordered._replace(steps=ordered.steps[ordered.first_write :]), lambda x: x, 1)
+        self._add(ordered._replace(steps=ordered.steps[ordered.first_write :]), lambda x: x, runs)
+        if repeat is not None:
+            self.steps += [
+                PlacedStep(Assign(counter.slot, counter, 1, 1), ()),
+                PlacedStep(Branch(1, counter, Argument(last.slot, 1), FIRST_PLACE), (repeat.flag,)),
+                PlacedStep(Assign(counter.slot, counter, 1, -1), ()),  # For the count of `runs`.
+            ]
 
     def _add(self, ordered: StepOrder, place_of: Callable[[UOp], Place], runs: Dim) -> None:
         for step in ordered.steps:

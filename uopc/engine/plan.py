@@ -55,6 +55,7 @@ class Plan:
         backend, layout = backend_for(target), lay_out(signature, target, resized, len(sizes))
         steps, self._first_write = layout.flat.steps, layout.flat.first_write
         self.alignment, self._device, self._evaluate = backend.alignment, target.device, evaluate
+        self._repeat = layout.repeat
         self.writes_state = any(slot is not None for slot in signature.replaces)
 
         memory = assign_memory(layout.flat, layout.outputs, signature, self.alignment)
@@ -111,6 +112,10 @@ class Plan:
 
         An output whose size is symbolic may have the address 0, and is then allocated.
         """
+        if (repeat := self._repeat) is not None:
+            if settings.current().find_nan:  # It examines one iteration.
+                table[repeat.last] = table[repeat.first]
+            table[repeat.counter] = table[repeat.last]  # For the sizes of the memory.
         self._complete(table)
         is_observed = RECORDERS or settings.local.watched
         self._timed = self._observe(table, signature) if is_observed else None

@@ -1,7 +1,7 @@
 """The signature of a graph: its structure, without buffers or scalars. Plans are cached by it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from uopc.engine.dynamic import hint_for
 from uopc.engine.rounding import stale_results, tensors_to_pin
@@ -12,6 +12,7 @@ from uopc.ir.symbolic import as_uop, variables_in
 from uopc.ir.uop import Shape, UOp, toposort
 
 HostFunction = Callable[[Any, Any], None]  # Reads one array of bytes, and fills another.
+_Leaf = TypeVar("_Leaf")
 
 
 class HostCall(NamedTuple):
@@ -33,6 +34,19 @@ class HostCallSlot(NamedTuple):
     sent_bytes: int
     received_slot: int
     received_bytes: int
+
+
+class Repeat(NamedTuple, Generic[_Leaf]):
+    """Lets a run start over, with the variable `counter` one higher, while it is below `last`.
+
+    A signature has the slots of these leaves. Unlike a loop of the graph, this changes sizes and
+    writes state in each iteration. Memory is laid out once, so no size may shrink as it counts.
+    """
+
+    counter: _Leaf
+    first: _Leaf  # A variable that keeps the counter's first value.
+    last: _Leaf
+    flag: _Leaf  # A bool that the graph overwrites. If it is false, the run ends.
 
 
 class Resized(NamedTuple):
@@ -67,10 +81,10 @@ class GraphSignature:
     def __init__(
         self, outputs: Sequence[UOp], overwritten: Sequence[UOp | None],
         nodes: Sequence[UOp] | None = None, host_calls: Sequence[HostCall] = (),
-        bound: Mapping[UOp, UOp] | None = None,
+        bound: Mapping[UOp, UOp] | None = None, repeat: Repeat[UOp] | None = None,
     ) -> None:  # fmt: skip
-        received = [call.received for call in host_calls]
-        self._nodes = reachable([*outputs, *received]) if nodes is None else nodes
+        leaves = [*(call.received for call in host_calls), *(repeat or ())]
+        self._nodes = reachable([*outputs, *leaves]) if nodes is None else nodes
         self.outputs, self._bound = outputs, bound
         self.buffers: list[UOp] = []
         self.scalars: list[UOp] = []
@@ -109,7 +123,9 @@ class GraphSignature:
             HostCallSlot(f, n, nbytes_of(x), slots[y], nbytes_of(y))
             for n, (x, y, f) in enumerate(host_calls, self.first_output_slot)
         ])  # fmt: skip
-        self.key = tuple(entries), tuple([ids[n] for n in outputs]), self.replaces, self.host_calls
+        self.repeat = None if repeat is None else Repeat(*[slots[leaf] for leaf in repeat])
+        steps = (*self.host_calls, self.repeat) if repeat else self.host_calls
+        self.key = tuple(entries), tuple([ids[n] for n in outputs]), self.replaces, steps
 
     def nodes_by_id(self) -> list[UOp]:
         nodes: dict[int, UOp] = {}

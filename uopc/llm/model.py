@@ -208,19 +208,16 @@ class Model:
     ) -> Generator[list[int | None], None, None]:  # fmt: skip
         if not count:
             return
-        sampler = Sampler(sampling, self.config.vocab_size) if sampling.temperature else None
         running = [True] * len(prompts)
+        sampler = Sampler(sampling, self.config.vocab_size, len(prompts))
         with runner.states.borrow(len(prompts), capacity) as state:
-            logits, greedy = state.prefill(prompts)
-            for left in range(count - 1, -1, -1):
-                tokens = greedy if sampler is None else sampler(logits)
-                rows = zip(tokens.tolist(), running, strict=True)
-                step = [token if is_running else None for (token,), is_running in rows]
+            for tokens in state.generate(prompts, count, sampler, ends):
+                rows = zip(tokens, running, strict=True)
+                step = [token if is_running else None for token, is_running in rows]
                 running = [token is not None and token not in ends for token in step]
                 yield step
-                if not left or not any(running):
+                if not any(running):
                     return
-                logits, greedy = state.decode(tokens)
 
     def stream(
         self, prompt: str | Sequence[Mapping[str, Any]], *, until: str | Sequence[str] = (),

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 from uopc.engine.bound_plan import BoundPlan
 from uopc.engine.realize import finish_small_reads, realize
+from uopc.engine.signature import Repeat
 from uopc.engine.storage import MutationEpoch, Storage, buffer, make_writable
 from uopc.engine.transfer import move
 from uopc.ir import dag
+from uopc.ir.symbolic import variables_in
 from uopc.ir.uop import UOp
 from uopc.tensor import layout
 from uopc.tensor.autograd.tape import ValueAndNode, live_leaves
@@ -139,6 +141,7 @@ class CompiledCall:
             self._trace.host_calls,
             self._trace.bindings,
             self._may_share,
+            self._repeat(),
         )
         # The inputs that kernels read or write. With a cached closure, only the arguments matter.
         self._used = {i: node for i, node in placeholders.items() if node in plan.used}
@@ -146,6 +149,11 @@ class CompiledCall:
         self._written_arguments = [index for index in self._writes if index not in implicit]
         self._plan = plan
         return plan
+
+    def _repeat(self) -> Repeat[UOp] | None:
+        """Size guards are checked for the counter's first value alone, so none may read it."""
+        repeat, guarded = self._trace.repeat, variables_in(self._trace.sizes.answers)
+        return None if repeat is None or repeat.counter in guarded else repeat
 
     def run(self, tensors: list[Tensor], bindings: Bindings) -> Any:
         """Replays the call. `tensors` has the inputs, and the outputs are appended to it."""

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from uopc.engine.dynamic import varying_size
-from uopc.engine.signature import HostCall
+from uopc.engine.signature import HostCall, Repeat
 from uopc.engine.storage import Storage, buffer
 from uopc.errors import JitError
 from uopc.ir import dag
@@ -78,6 +78,7 @@ class Trace:
         self.grads_found: set[int] = set()  # The inputs that `backward` reached.
         self.targets: set[int] = set()  # The inputs that `gradient` was asked about.
         self.host_calls: list[HostCall] = []
+        self.repeat: Repeat[UOp] | None = None
         self.created: list[weakref.ref[Tensor]] = []  # Every tensor made during the trace.
         self._copies: list[tuple[layout.LayoutTest, UOp, dict[Storage, UOp]]] = []
         self._lifted_ids: set[int] = set()
@@ -178,6 +179,11 @@ class Trace:
         if isinstance(strides, layout.Nesting):
             strides = strides.example(base.shape)
         return dag.apply_view(view, layout.strided_hole(self.placeholders[index], strides))
+
+    def allow_repeats(self, counter: UOp, first: UOp, last: UOp, flag: Tensor) -> None:
+        """A replay may then do several calls in a row. `flag` is an input that the call writes."""
+        index = self._index_by_tracer_id[id(flag._traced())]
+        self.repeat = Repeat(counter, first, last, self.placeholders[index])
 
     def read_size(self, count: UOp, device: str, typical: int, most: int) -> UOp:
         """A variable that the plan sets to `count`, which is one int64."""
