@@ -336,3 +336,16 @@ def test_a_checkpointed_layer_is_still_part_of_its_model():
     twin, step = copy.deepcopy(model := Model()), jit(lambda model, x: model(x))
     nn.state.get_state_dict(twin)["layer.bias"] += 1
     assert step(twin, ramp(2)).item() - step(model, ramp(2)).item() == pytest.approx(2)
+
+
+def test_a_function_may_write_to_a_large_tensor_of_its_own():
+    def through_a_table(x):
+        table = Tensor(np.zeros((1024, 1024), np.float32))
+        table[0] = x
+        return table[0, :2]
+
+    assert scan(lambda h, x: (h, through_a_table(x)), 0, Tensor([1.0, 2]))[1].tolist() == [
+        [1, 1],
+        [2, 2],
+    ]
+    assert [jit(through_a_table)(Tensor(3.0)).tolist()] == [[3, 3]]

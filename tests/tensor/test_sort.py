@@ -26,7 +26,8 @@ KEYS = {
 @pytest.mark.parametrize("name", KEYS)
 def test_a_long_argsort_is_stable(name, monkeypatch):
     guard_allocations(monkeypatch, 1)
-    order = Tensor(KEYS[name]).argsort()
+    values, order = Tensor(KEYS[name]).sort()
+    np.testing.assert_array_equal(values.numpy(), np.sort(KEYS[name]))
     np.testing.assert_array_equal(order.numpy(), KEYS[name].argsort(kind="stable"))
 
 

@@ -49,20 +49,20 @@ def require_number(name: str, value: Any, kind: type, least: int = 0, most: floa
         raise ArgumentError(f"{name} must be {what} {span}, got {value!r}")
 
 
-class Settings(NamedTuple):
+class SamplerInputs(NamedTuple):
     """A sampler as arguments of a plan. One plan serves all, since a size of 0 skips a stage."""
 
     uniforms: Tensor  # Of (step, batch, 1).
     values: Tensor  # The temperature, top-k and top-p.
-    counts: tuple[UOp, ...]  # For each of those, 1 if it applies, or else 0.
+    switches: tuple[UOp, ...]  # For each of those, 1 if it applies, or else 0.
 
     def pick(self, logits: Tensor, step: Dim) -> Tensor:
         """Takes logits of (batch, vocabulary), and returns token ids of (batch, 1)."""
         temperature, top_k, top_p = self.values.split(1)
-        rows = logits.shape[0] * self.counts[0]
+        rows = logits.shape[0] * self.switches[0]
         steps = Tensor.arange(self.uniforms.shape[0], dtype=dtypes.int32).reshape(-1, 1, 1)
         uniform = (steps - step).eq(0).where(self.uniforms, 0).sum(0).contiguous()
-        limits = top_k[: self.counts[1]], top_p[: self.counts[2]]
+        limits = top_k[: self.switches[1]], top_p[: self.switches[2]]
         drawn = draw(logits.contiguous()[:rows], uniform[:rows], temperature, *limits)
         drawn = drawn.contiguous()._pad([0, 0], (logits.shape[0], 1), -1)
         return (drawn < 0).where(likeliest(logits), drawn)
@@ -84,15 +84,15 @@ class Sampler:
             "top_k": top_k < vocab_size,
             "top_p": values[2] < 1,
         }
-        self._counts = tuple(
+        self._switches = tuple(
             [variable(name, 0, 1, 1).bind(int(on)) for name, on in applies.items()]
         )
 
-    def settings(self, steps: int) -> Settings:
+    def inputs(self, steps: int) -> SamplerInputs:
         """For the next steps. Their random numbers stay the next ones until `advance`."""
         shape = steps - len(self._drawn), *self._drawn.shape[1:]
         self._drawn = np.concatenate([self._drawn, self._generator.random(shape, np.float32)])
-        return Settings(Tensor(self._drawn), self._values, self._counts)
+        return SamplerInputs(Tensor(self._drawn), self._values, self._switches)
 
     def advance(self, steps: int) -> None:
         self._drawn = self._drawn[steps:]
@@ -100,14 +100,14 @@ class Sampler:
     def __call__(self, logits: Tensor) -> Tensor:
         """Picks the tokens of one step, apart from a model's plan."""
         with no_grad():
-            tokens = _pick_once(self.settings(1), logits)
+            tokens = _pick_once(self.inputs(1), logits)
         self.advance(1)
         return tokens
 
 
 @unguarded_jit
-def _pick_once(settings: Settings, logits: Tensor) -> Tensor:
-    return settings.pick(logits, 0)
+def _pick_once(inputs: SamplerInputs, logits: Tensor) -> Tensor:
+    return inputs.pick(logits, 0)
 
 
 def likeliest(logits: Tensor) -> Tensor:
@@ -141,13 +141,17 @@ def token_weights(
     gaps = (logits.max(1, keepdim=True) - logits).abs().contiguous()
     ranks = gaps.bitcast(dtypes.int32)  # Floats that are not negative are ordered as their bits.
     weights = (-gaps / temperature).exp()
-    for option, is_a_share in (top_k, False), (top_p, True):
-        if option is not None:
-            rows, weights = logits.shape[0] * option.shape[0], weights.contiguous()
-            votes = weights[:rows] if is_a_share else weights[:rows].ones_like()
-            needed = option.sum() * votes.sum(1, keepdim=True) if is_a_share else option.sum()
-            mask = _top_mask(ranks[:rows], votes, needed)
-            weights = mask._pad([0, 0], weights.shape, True).where(weights, 0)
+
+    def keep_top(option: Tensor, votes: Tensor, needed: Tensor) -> Tensor:
+        rows = logits.shape[0] * option.shape[0]
+        mask = _top_mask(ranks[:rows], votes[:rows], needed[:rows])
+        return mask._pad([0, 0], weights.shape, True).where(weights, 0)
+
+    if top_k is not None:
+        weights = keep_top(top_k, weights.ones_like(), top_k.sum().expand(logits.shape[0], 1))
+    if top_p is not None:
+        weights = weights.contiguous()
+        weights = keep_top(top_p, weights, top_p.sum() * weights.sum(1, keepdim=True))
     return weights.contiguous()
 
 

@@ -24,7 +24,8 @@ _FOR_EVER = (1 << 63) - 1
 class PlacedStep(NamedTuple):
     action: KernelCall | CheckStep | Assign | Branch
     places: tuple[Place, ...]  # Those of a call's buffers. For all steps, what must be allocated.
-    runs: Dim = 1  # How often. A loop with a condition counts as one iteration.
+    runs: Dim = 1  # How often. A loop with a condition counts as one iteration,
+    # and a plan that repeats as if it ran to its last.
 
 
 class FlatSteps:
@@ -44,7 +45,7 @@ class FlatSteps:
             self.steps += [
                 PlacedStep(Assign(counter.slot, counter, 1, 1), ()),
                 PlacedStep(Branch(1, counter, Argument(last.slot, 1), FIRST_PLACE), (repeat.flag,)),
-                PlacedStep(Assign(counter.slot, counter, 1, -1), ()),  # For the count of `runs`.
+                PlacedStep(Assign(counter.slot, last), ()),  # As the run's sizes assume.
             ]
 
     def _add(self, ordered: StepOrder, place_of: Callable[[UOp], Place], runs: Dim) -> None:

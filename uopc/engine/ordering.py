@@ -29,7 +29,8 @@ class CheckStep(NamedTuple):
     flag: UOp
 
 
-_FEW_BYTES, _MANY_BYTES = 1 << 12, 1 << 20
+_FEW_BYTES = 1 << 12  # A smaller result, such as a sum, cannot matter to the peak.
+_MANY_BYTES = 1 << 20  # Freeing less is no reason to write state early.
 Call: TypeAlias = KernelCall | LoopCall
 Step: TypeAlias = Call | CheckStep
 
@@ -193,8 +194,8 @@ class _Sequencer:
         for flag, checks in self._checks.items():  # A flag that no kernel computes is tested first.
             self._steps += [] if flag in self._owners else checks
         calls = self._calls
-        may_fail = {n for n, x in enumerate(calls) if x.writes[0] in early or is_host_call(x)}
-        decisive = [n for n in sorted(may_fail) if self._is_decisive(calls[n])]
+        unsettled = {n for n, x in enumerate(calls) if x.writes[0] in early or is_host_call(x)}
+        decisive = [n for n in sorted(unsettled) if self._is_decisive(calls[n])]
         ranks, first_write = _lazy_ranks(calls, decisive), None
         left, held_back = set(range(len(calls))), dict[int, None]()
         ready: list[tuple[float, int, int]] = []
@@ -202,18 +203,18 @@ class _Sequencer:
         def consider(numbers: Iterable[int]) -> None:
             for number in numbers:
                 if number in left and not self._missing_inputs[number]:
-                    heapq.heappush(ready, (self._urgency(number), ranks[number], number))
+                    heapq.heappush(ready, (self._priority(number), ranks[number], number))
 
         consider(range(len(calls)))
         while ready or held_back:
-            if not ready:  # What is held back is in its own way.
-                number = min(held_back, key=lambda n: self._cost_of_forcing(n, bool(may_fail)))
+            if not ready:  # The calls that are held back wait for each other. One is forced.
+                number = min(held_back, key=lambda n: self._cost_of_forcing(n, bool(unsettled)))
                 for old in self._would_clobber(number):
                     self._copy_out(old)
             elif (number := heapq.heappop(ready)[-1]) not in left:
                 continue
             elif self._would_clobber(number) or (
-                first_write is None and self._must_wait(number, bool(may_fail))
+                first_write is None and self._must_wait(number, bool(unsettled))
             ):
                 held_back[number] = None
                 continue
@@ -223,9 +224,9 @@ class _Sequencer:
             left.remove(number)
             held_back.pop(number, None)
             consider(self._emit(number))
-            if number in may_fail:
-                may_fail.remove(number)
-                consider(() if may_fail else held_back)
+            if number in unsettled:
+                unsettled.remove(number)
+                consider(() if unsettled else held_back)
         assert not left, "the kernels of a plan wait for each other"
         return self._steps, len(self._steps) if first_write is None else first_write
 
@@ -244,8 +245,8 @@ class _Sequencer:
         is_checked = not self._checks.keys().isdisjoint(call.writes)
         return is_checked or isinstance(call, LoopCall) or is_host_call(call)
 
-    def _urgency(self, number: int) -> float:
-        """The bytes that a call allocates, or infinity if that is more than it frees."""
+    def _priority(self, number: int) -> float:
+        """The lowest goes first: the bytes that a call allocates, or infinity if it frees fewer."""
         call, nbytes = self._calls[number], self._temporary_bytes
         new = [value for value in call.writes if value not in self._overwrites]
         last = [

@@ -13,6 +13,7 @@ from uopc.engine.storage import (
     Storage,
     allocate,
     evict,
+    make_writable,
     memo,
     memory_of,
     run_with_next_realize,
@@ -54,11 +55,12 @@ def realize(storages: Sequence[Storage]) -> None:
             raise
 
 
-def finish_small_reads(storages: Sequence[Storage]) -> None:
-    """Call before overwriting their memory by other means."""
+def prepare_to_overwrite(storages: Sequence[Storage]) -> None:
+    """Like `make_writable`, but small pending reads are computed, so that they force no copy."""
     if reads := _small_reads_of(storages):
         realize([*reads.values()])
         _release(reads, storages)
+    make_writable(storages)
 
 
 def _small_reads_of(storages: Sequence[Storage]) -> dict[UOp, Storage]:

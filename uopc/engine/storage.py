@@ -38,7 +38,7 @@ hold_across_forks(LOCK)
 _BUFFER = Ops.BUFFER
 _NO_RANGES: frozenset[UOp] = frozenset()
 _MOST_HOLDERS = 4  # Thousands of live tensors may have one value, such as a block of zeros.
-_LARGE_BYTES = 1 << 20
+_LARGE_BYTES = 1 << 20  # Copying a smaller buffer costs less than a plan for its pending reads.
 SMALL_FRACTION = 8  # A value this many times smaller is worth computing, to free the larger one.
 
 
@@ -284,6 +284,11 @@ def run_with_next_realize(storage: Storage) -> None:
     """Queues a pending write, so that a chain of writes cannot grow and keep its inputs alive."""
     pending, key = _thread.pending, id(storage)
     pending[key] = weakref.ref(storage, lambda _: pending.pop(key, None))
+
+
+def may_realize_early() -> bool:
+    """Whether a `realize` now could neither raise a write's error nor prevent an undo."""
+    return _thread.undo is None and not any(x.value.checked for x in pending_writes())
 
 
 def pending_writes() -> list[Storage]:

@@ -12,11 +12,11 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from uopc.decode.kv_cache import cache_length, prompt_length
-from uopc.decode.sampling import Sampler, Settings, likeliest
+from uopc.decode.sampling import Sampler, SamplerInputs, likeliest
 from uopc.dtype import dtypes
 from uopc.engine.storage import nbytes_of
 from uopc.graph import Executor
-from uopc.ir.uop import Dim, UOp
+from uopc.ir.uop import Dim, UOp, upper
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.jit import unguarded_jit
@@ -74,7 +74,7 @@ class DecodeState:
         return (logits := self._logits(ids, start, count)), likeliest(logits)
 
     def _trace_step(
-        self, rows: _Rows, sampling: Settings, position: UOp, first: UOp, last: UOp
+        self, rows: _Rows, sampling: SamplerInputs, position: UOp, first: UOp, last: UOp
     ) -> None:
         """Appends one token to each row. All that the next step needs is written in place."""
         tokens = sampling.pick(self._logits(rows.tokens, position, 1), step := position - first)
@@ -117,7 +117,7 @@ class DecodeState:
         yield tokens[:, 0].tolist()
         rows = _Rows(
             Tensor(tokens), Tensor(np.ones(tokens.shape, bool)), Tensor(np.array(True)),
-            Tensor(np.isin(np.arange(logits.shape[1]), [*ends])),
+            Tensor(np.isin(np.arange(upper(logits.shape[1])), [*ends])),
             Tensor(np.zeros((self._most_steps, *tokens.shape), np.int32)),
         )  # fmt: skip
         end = self.length + count - 1
@@ -130,7 +130,7 @@ class DecodeState:
                 self._last.bind(last),
             )
             with no_grad():
-                self._run_steps(rows, sampler.settings(self._most_steps), *span)
+                self._run_steps(rows, sampler.inputs(self._most_steps), *span)
             steps = [step for step in rows.history.numpy()[..., 0].tolist() if step[0] >= 0]
             self.length += len(steps)
             sampler.advance(len(steps))

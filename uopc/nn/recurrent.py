@@ -12,6 +12,14 @@ from uopc.tensor.subgraphs import scan
 States = Sequence[Tensor]
 
 
+def masked_step(before: States, after: States, is_live: Tensor | None) -> tuple[States, Tensor]:
+    """The next states and the output. A row that has ended keeps its states, and outputs 0."""
+    if is_live is None:
+        return after, after[0]
+    kept = [is_live.where(*pair) for pair in zip(after, before, strict=True)]
+    return kept, is_live.where(after[0], 0)
+
+
 class _Recurrent:
     """Stacked layers, each in one or both directions. A subclass gives the step."""
 
@@ -106,12 +114,7 @@ class _Recurrent:
         self, x: Tensor, start: States, is_live: Tensor | None, suffix: str
     ) -> tuple[States, Tensor]:
         def step(states: States, row: tuple[Tensor, Tensor | None]) -> tuple[States, Tensor]:
-            from_input, live = row
-            after = self._step(states, from_input, suffix)
-            if live is None:
-                return after, after[0]
-            kept = [live.where(*pair) for pair in zip(after, states, strict=True)]
-            return kept, live.where(after[0], 0)
+            return masked_step(states, self._step(states, row[0], suffix), row[1])
 
         # Padding may hold anything, and a NaN there would reach the weights' gradients.
         from_input = self._from_input(x if is_live is None else is_live.where(x, 0), suffix)

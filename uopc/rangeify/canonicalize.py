@@ -193,9 +193,9 @@ def _readings_of_counters(ast: UOp) -> list[dict[UOp, Dim]]:
 
 
 def _with_lengths_as_accessed(ast: UOp) -> UOp:
-    """Where unbounded scalars say what is accessed, a buffer's fixed length proves nothing.
+    """Where unbounded variables give the offsets, a buffer's length becomes the end of its access.
 
-    Without it, one kernel serves buffers of all lengths.
+    Its real length would settle no bound, and would only make a kernel for each length.
     """
     blocks, nodes, resized = blocks_of(ast), toposort([ast]), {}
     accesses = [node for node in nodes if node.op in (Ops.LOAD, Ops.STORE)]

@@ -129,7 +129,7 @@ class Fuser:
             return 0, ""
         if any(draft.is_full for draft in uses):
             return math.inf, "the kernel that reads it is as large as one that compiles quickly"
-        if any(draft.matmuls for draft in uses) and self._costs.has_a_long_formula(node):
+        if any(draft.matmuls for draft in uses) and self._costs.is_a_costly_mask(node):
             return math.inf, "its formula is too long to compile for each tile of a matmul"
         if any(len(points) > params.max_points for points in uses.values()):
             return math.inf, f"one kernel reads it in more than {params.max_points} ways"
@@ -218,7 +218,7 @@ class Fuser:
         params = self._params
         if draft.is_full:
             return ""
-        if draft.matmuls and self._costs.has_a_long_formula(node):
+        if draft.matmuls and self._costs.is_a_costly_mask(node):
             return ""
         if len(draft.reductions) >= params.max_reductions:
             return "its reader has too many reductions"
@@ -272,7 +272,7 @@ class Fuser:
         point, *others = uses[draft]
         if others or draft.root.op in PARTIAL_WRITES or draft.is_full:
             return None
-        if draft.matmuls and self._costs.has_a_long_formula(node):
+        if draft.matmuls and self._costs.is_a_costly_mask(node):
             return None
         reduction = self._costs.reduction.get(node)
         if reduction is not None and self._why_not_fused(reduction, draft, point):

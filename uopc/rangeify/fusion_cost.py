@@ -83,7 +83,7 @@ class FusionCosts:
         computed = [part for part in producers if part is node or not self._is_boundary(part)]
         return sum(work_of(part, self._params) for part in computed)
 
-    def has_a_long_formula(self, node: UOp) -> bool:
+    def is_a_costly_mask(self, node: UOp) -> bool:
         """Whether it is a mask with as much work behind it as a random number has."""
         return node.dtype is dtypes.bool and self._producers[node] is None
 

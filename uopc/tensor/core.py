@@ -131,7 +131,8 @@ class Core:
         value = dag.apply_view(this._view, base)
         if this._sliced_at is not None and value is not base:
             value.origin = this._sliced_at
-        value = this._storage.hold_view(value)
+        if mode.trace is None:  # An alias would hide a trace's placeholders.
+            value = this._storage.hold_view(value)
         if this._detached or parent is None:
             return value, this._node
         view = this._view

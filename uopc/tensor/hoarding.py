@@ -8,7 +8,7 @@ counts bytes, so it fires at the same lines in every run.
 import gc
 from collections.abc import Sequence
 
-from uopc.engine.storage import SMALL_FRACTION, memory_in_use, nbytes_of
+from uopc.engine.storage import SMALL_FRACTION, may_realize_early, memory_in_use, nbytes_of
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp, is_fixed, toposort
 from uopc.tensor.autograd.tape import live_leaves, mode
@@ -23,10 +23,12 @@ def release_hoarded_memory() -> None:
     """Called where a large value becomes a small one."""
     global _least_in_use
     _least_in_use = min(_least_in_use, in_use := memory_in_use())
-    if in_use - _least_in_use >= max(MIN_GROWTH, _least_in_use // 4) and mode.trace is None:
+    has_grown = in_use - _least_in_use >= max(MIN_GROWTH, _least_in_use // 4)
+    if has_grown and mode.trace is None and may_realize_early():
         _least_in_use = in_use
         tensors: list[Core] = [x for x in gc.get_objects() if issubclass(type(x), Core)]
-        if hoarders := _hoarders([x for x in tensors if hasattr(x, "_detached")]):
+        built = [x for x in tensors if hasattr(x, "_detached")]  # Another thread may be making one.
+        if hoarders := _hoarders(built):
             Core.realize(*hoarders)
         _least_in_use = memory_in_use()
 
@@ -43,7 +45,12 @@ def _hoarders(tensors: Sequence[Core]) -> list[Core]:
 
     def is_worth_it(x: Core) -> bool:
         value = x._storage.value
-        if x._trace is not None or value.checked or not is_fixed(value.shape):
+        if (
+            x._trace is not None
+            or value.checked
+            or x._storage.undo_log
+            or not is_fixed(value.shape)
+        ):
             return False
         # Computing it drops its tape, so no gradient may have anywhere to go.
         has_tape = x._node is not None and not x._node.is_leaf and bool(live_leaves([x._node]))

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from uopc import Context, Tensor, checkpoint, jit, nn, scan, while_loop
+from tests.support.decoders import write
+from uopc import Context, Tensor, checkpoint, jit, llm, nn, scan, while_loop
 from uopc.tensor.pytree import leaves_of
 
 
@@ -46,3 +47,11 @@ def test_both_devices_agree(program):
             found[device] = [x.numpy() for x in results]
     for on_cpu, on_cuda in zip(*found.values(), strict=True):
         np.testing.assert_allclose(on_cuda, on_cpu, 1e-4, 1e-5)
+
+
+def test_a_decoder_repeats_its_step(tmp_path):
+    folder, found = write(tmp_path), []
+    for device in "CPU", "CUDA":
+        with Context(DEV=device):
+            found.append(list(llm.load(folder).generate([3, 1, 4], 6, 2, top_k=9, seed=0, stop=())))
+    assert found[0] == found[1]

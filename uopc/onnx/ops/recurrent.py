@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from uopc.nn.recurrent import masked_step
 from uopc.onnx.registry import op, unless_among
 from uopc.onnx.values import require_rank, require_shape
 from uopc.tensor import Tensor
@@ -64,15 +65,11 @@ def _clipped(x: Tensor, clip: float | None) -> Tensor:
     return x if clip is None else x.clamp(-clip, clip)
 
 
-def _masked_step(
+def _step_on_a_row(
     step: Step, layer: _Direction, states: States, row: tuple[Tensor, Tensor | None]
 ) -> tuple[States, Tensor]:
     projected, is_live = row
-    after = step(layer, projected, states)
-    if is_live is None:
-        return after, after[0]
-    kept = [is_live.where(*pair) for pair in zip(after, states, strict=True)]
-    return kept, is_live.where(after[0], 0)
+    return masked_step(states, step(layer, projected, states), is_live)
 
 
 def _recur(
@@ -111,7 +108,7 @@ def _recur(
         is_live = None if lengths is None else projected._positions(0)[:, :, :1] < lengths
         states: States = [start[n].cast(projected.dtype) for start in starts]
         states, y = scan(
-            functools.partial(_masked_step, step, layer), states, (projected, is_live),
+            functools.partial(_step_on_a_row, step, layer), states, (projected, is_live),
             reverse=bool(n) or direction == "reverse",
         )  # fmt: skip
         if lengths is not None:

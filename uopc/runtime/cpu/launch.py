@@ -175,7 +175,10 @@ def _encode(step: CpuLaunch | StopIfSet | Assign | Branch) -> _Step:
 
 @functools.lru_cache(maxsize=1024)
 def _packer(slots: int) -> Callable[..., bytes]:
-    """Packs a `Request` and its table: ctypes takes far longer over separate arguments."""
+    """Packs a `Request` and its table: ctypes takes far longer over separate arguments.
+
+    A run keeps its place and its counters in these bytes. They are new, and nothing else sees them.
+    """
     return struct.Struct(f"{9 + slots}q").pack
 
 

@@ -107,16 +107,17 @@ class CudaLaunchList:
         return step.function.prepared(len(arguments)), arguments
 
     def run(self, table: Sequence[int], start: int = 0, stop: int | None = None) -> int:
-        if stop is None and self._writes_state:
-            if self._control.has_loops and start < self._first_write:  # Ctrl-C may end a loop.
-                fired = self._queue(table, start, self._first_write)
-                return fired if fired >= 0 else self.run(table, self._first_write)
-            with interrupts_deferred():  # Or Ctrl-C could leave half of a model updated.
-                return self._queue(table, start, stop)
-        return self._queue(table, start, stop)
+        words, _scratch = self._with_scratch(table)  # One copy, since steps assign to it.
+        if stop is not None or not self._writes_state:
+            return self._queue(words, start, stop)
+        if self._control.has_loops and start < self._first_write:  # Ctrl-C may end a loop.
+            if (fired := self._queue(words, start, self._first_write)) >= 0:
+                return fired
+            start = self._first_write
+        with interrupts_deferred():  # Or Ctrl-C could leave half of a model updated.
+            return self._queue(words, start, stop)
 
-    def _queue(self, table: Sequence[int], start: int, stop: int | None) -> int:
-        table, _scratch = self._with_scratch(table)
+    def _queue(self, table: list[int], start: int, stop: int | None) -> int:
         card, signals = gpu(), _signals()
         tested: list[int] = []
         with card as cuda:

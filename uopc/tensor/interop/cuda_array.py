@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from uopc.dtype import dtypes, to_dtype
-from uopc.engine.realize import compute
-from uopc.engine.storage import LOCK, make_writable
+from uopc.engine.realize import compute, prepare_to_overwrite
+from uopc.engine.storage import LOCK
 from uopc.engine.transfer import buffer_of_foreign, wait_for
 from uopc.errors import ArgumentError, DTypeError
 from uopc.ir import dag
@@ -38,7 +38,8 @@ def exported(tensor: Core) -> dict[str, Any]:
         if strides is None or min(strides, default=0) < 0:
             memory, offset, strides = compute(tensor.uop, tensor.device), 0, None
         else:
-            make_writable([tensor._storage])  # Earlier reads must not see the consumer's writes.
+            # Earlier reads must not see the consumer's writes.
+            prepare_to_overwrite([tensor._storage])
             memory, offset = tensor._storage.memory, layout.offset_of(view)
             strides = None if layout.is_dense(view) else strides
         if id(tensor) not in _exported:

@@ -13,9 +13,9 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from uopc.engine.bound_plan import BoundPlan
-from uopc.engine.realize import finish_small_reads, realize
+from uopc.engine.realize import prepare_to_overwrite, realize
 from uopc.engine.signature import Repeat
-from uopc.engine.storage import MutationEpoch, Storage, buffer, make_writable
+from uopc.engine.storage import MutationEpoch, Storage, buffer
 from uopc.engine.transfer import move
 from uopc.ir import dag
 from uopc.ir.symbolic import variables_in
@@ -174,8 +174,7 @@ class CompiledCall:
             in_closure = cached.storages["written"] if cached else []
             storages = [copies.get(i) or tensors[i]._storage for i in written] + in_closure
             if aliased := [storage for storage in storages if storage.may_be_aliased]:
-                finish_small_reads(aliased)
-                make_writable(aliased)
+                prepare_to_overwrite(aliased)
         table = plan.layout(addresses, cached.closure.addresses if cached else ())
         if not cached and self.guard.stable_epoch is MutationEpoch.current:
             self.guard.cache_closure(tensors, self._writes, copies, table)

@@ -33,7 +33,8 @@ from uopc.tensor.ops.base import TensorBase, needs_grad
 from uopc.tensor.ops.promotion import common_type
 from uopc.tensor.sizes import at_most, same_shape, with_value
 
-_FEW_PARTS, _FEW_SIZES = 16, 3
+_FEW_PARTS = 16  # Up to this many, a cat's offsets are compiled in.
+_FEW_SIZES = 3  # Up to this many different sizes, each is worth a kernel of its own.
 PadAmounts = Sequence[Dim] | Sequence[tuple[Dim, Dim] | None]
 
 
@@ -73,8 +74,10 @@ def _promoted_tensors(op: str, arguments: Sequence[Any]) -> list[Any]:
     return [tensor._cast(dtype) for tensor in tensors]
 
 
-def _with_one_kernel(offsets: Sequence[Any], sizes: Sequence[Any]) -> list[tuple[Dim, Dim]]:
-    """For many parts, their offsets and sizes as run-time arguments that have no telling bounds."""
+def _runtime_offsets_and_sizes(
+    offsets: Sequence[Any], sizes: Sequence[Any]
+) -> list[tuple[Dim, Dim]]:
+    """For many parts, their offsets and sizes as unbounded variables, to share kernels."""
     if len(sizes) <= _FEW_PARTS or not is_fixed(sizes) or sum(sizes) > MAX_SIZE:
         return []
     offset, length = symbolic.variable("", 0, MAX_SIZE, 1), varying_size("", max(sizes), low=2)
@@ -233,7 +236,7 @@ class CopyOps(TensorBase):
         *offsets, whole = map(symbolic.as_dim, itertools.accumulate(sizes, initial=0))
         starts = [runtime_start(at, size, whole) for at, size in zip(offsets, sizes, strict=True)]
 
-        places = _with_one_kernel(offsets, sizes) or list(zip(starts, sizes, strict=True))
+        places = _runtime_offsets_and_sizes(offsets, sizes) or list(zip(starts, sizes, strict=True))
 
         def build(*values: UOp) -> UOp:
             result = dag.empty(replace_axis(shapes[0], axis, whole), values[0].dtype)

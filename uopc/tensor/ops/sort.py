@@ -197,7 +197,8 @@ class SortOps(TensorBase):
         order = self._argsort("sort", dim, descending)
         if not self.shape:
             return self._copy(), order
-        axis = dim % self.ndim
+        if self._suits_radix_sort(axis := dim % self.ndim):
+            return self._gather(order, axis), order
 
         def rule(grad: Self, _: Self, x: Self, order: Self) -> list[Self | None]:
             return [x._filled(0)._scatter(grad, order, axis), None]
