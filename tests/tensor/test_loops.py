@@ -349,3 +349,29 @@ def test_a_function_may_write_to_a_large_tensor_of_its_own():
         [2, 2],
     ]
     assert [jit(through_a_table)(Tensor(3.0)).tolist()] == [[3, 3]]
+
+
+@pytest.mark.parametrize("decorate", [lambda function: function, jit])
+@pytest.mark.parametrize("keep", [None, 0.5])
+def test_an_iteration_starts_from_the_gradient_that_the_last_one_left(keep, decorate):
+    def train(loop):
+        w = Tensor([1.0, 2.0], requires_grad=True)
+        optimizer = nn.optim.SGD([w], lr=0.1)
+
+        def step(count, x):
+            (w * x).sum().backward()
+            optimizer.step()
+            w.grad = keep and w.grad * keep
+            return count, None
+
+        with Tensor.train():
+            decorate(lambda: loop(step, Tensor(0), ramp(3, 2)))()
+        return numbers([w, w.grad])
+
+    assert_same(train(scan), train(unrolled))
+
+
+def test_a_gradient_through_an_earlier_write_is_refused():
+    w, h = ramp(2, requires_grad=True), Tensor.ones(2)
+    with pytest.raises(GradientError, match="earlier iteration"):
+        scan(lambda c, _: (c, h.assign(h * w).sum().gradient(w)[0]), 0, Tensor.ones(3))

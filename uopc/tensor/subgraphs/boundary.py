@@ -27,16 +27,19 @@ def is_cut_short(
 ) -> bool:  # fmt: skip
     """`captured` has the real node for the leaf of each tensor from outside.
 
-    `sources` has those for the other placeholders: of a row its array, and of a carry its first
-    value and its next one, which leads back to placeholders.
+    `sources` has the nodes of a row's array, of a carry's first value, and of the next value of a
+    carry or a written tensor, which leads back to placeholders.
     """
-    behind = {leaf: list(real.parents) for leaf, real in captured.items()} | dict(sources)
+    behind = dict(sources)
+    behind |= {leaf: [*real.parents, *sources.get(leaf, ())] for leaf, real in captured.items()}
     earlier: set[GradNode] = set()
     frontier = walk.leaves
     while found := set(ancestry(x for leaf in frontier for x in behind.get(leaf, ()))) - earlier:
         earlier |= found
         frontier = found
-    reals = {captured.get(node, node) for node in earlier if node not in sources}
+    reals = {
+        captured.get(node, node) for node in earlier if node in captured or node not in sources
+    }
     if walk.targets is None:
         return any(node.tracked and not node.parents for node in reals)
     return any(captured.get(target) in reals for target in walk.targets)

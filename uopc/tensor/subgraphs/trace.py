@@ -73,6 +73,7 @@ class SubgraphTrace(Trace):
         self.subject, self._repeats, self._outer = subject, repeats, mode.trace
         self.captured: list[Captured] = []  # Once the function has run.
         self.sources: dict[GradNode, list[GradNode | None]] = {}  # See `is_cut_short`.
+        self._incoming_grads: dict[int, Tensor] = {}  # The tracer of each `.grad` that was used.
         self._walks: list[Backpropagation] = []
 
     @contextlib.contextmanager
@@ -109,7 +110,8 @@ class SubgraphTrace(Trace):
         if index is not None and index not in self.grads_set and tracer._grad is None:
             with self._outside():
                 grad = self.inputs[index].grad
-            tracer._grad = None if grad is None else self.tracer_for(grad)
+            if grad is not None:
+                tracer._grad = self._incoming_grads[index] = self.tracer_for(grad)
 
     def note(self, indices: set[int], tensor: Tensor) -> None:
         """A gradient that `backward` only adds to starts from zeros, so every iteration can add."""
@@ -117,7 +119,7 @@ class SubgraphTrace(Trace):
         index = self.index_of(tensor)
         is_added_to = indices is self.grads_found and index not in self.grads_set
         if is_added_to and index is not None and tensor._grad is None and tensor._requires_grad:
-            tensor._grad = self.tracer_for(self._new_gradient(index))
+            tensor._grad = self._incoming_grads[index] = self.tracer_for(self._new_gradient(index))
 
     def note_backpropagation(self, roots: list[GradNode], targets: list[Tensor] | None) -> None:
         inputs = [index for x in targets or () if (index := self.index_of(x)) in self.tape_leaves]
@@ -174,7 +176,11 @@ class SubgraphTrace(Trace):
 
     def _capture(self) -> None:
         for index in sorted(self.grads_set):
-            if (grad := self.tracers[index]._grad) is None:
+            grad, incoming = self.tracers[index]._grad, self._incoming_grads.get(index)
+            if self._repeats and incoming is not None:  # The next iteration starts from this one's.
+                with recording(False):
+                    incoming._write(incoming._filled(0) if grad is None else grad)
+            if grad is None:
                 with self._outside():
                     self.inputs[index].grad = None
             elif self.tracers[index]._requires_grad:
@@ -183,14 +189,15 @@ class SubgraphTrace(Trace):
         for index, before in self.tape_leaves.items():
             tracer = self.tracers[index]
             is_written = index in self.placeholders and tracer._storage.is_pending
-            self.captured.append(
-                Captured(self.inputs[index], before, tracer._read() if is_written else None)
-            )
+            after = tracer._read() if is_written else None
+            self.captured.append(Captured(self.inputs[index], before, after))
+            if self._repeats and after and before[1] and after[1] is not before[1]:
+                self.sources[before[1]] = [after[1]]
 
     def _release_tensors(self) -> None:
         """Those that outlive the trace become the caller's. As after `realize`, with no tape."""
         self._attach_tracers_to_inputs()
-        self.tracers, self._copies = [], []
+        self.tracers, self._copies, self._incoming_grads = [], [], {}
         escaped = [tensor for ref in self.created if (tensor := ref()) is not None]
         actual = {old: self.inputs[index]._read()[0] for index, old in self.placeholders.items()}
         for tensor in escaped:
