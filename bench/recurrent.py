@@ -1,10 +1,11 @@
 """Times a training step of `nn.LSTM` and `nn.GRU` beside PyTorch's, and the compiling of the first.
 
-Speed is PyTorch's time over uopc's. Each case has a process of its own, and no cache on disk.
+Speed is PyTorch's time over uopc's. Each case has a process of its own, and an empty cache.
 """
 
 import multiprocessing
-import time
+import os
+import tempfile
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def train(layer: Any, optimizer: Any, x: Any) -> Any:
     return loss
 
 
-@uopc.Context(TRAINING=1, CACHE=0)
+@uopc.Context(TRAINING=1)
 def compare(kind: str, steps: int) -> str:
     ours, theirs = (getattr(library, kind)(INPUTS, HIDDEN) for library in (nn, torch.nn))
     weights = {name: uopc.Tensor(x.numpy()) for name, x in theirs.state_dict().items()}
@@ -35,19 +36,20 @@ def compare(kind: str, steps: int) -> str:
     x, step = uopc.Tensor(array), uopc.jit(lambda x: train(ours, optimizer, x))
     peer = theirs, torch.optim.SGD(theirs.parameters(), 0.01), torch.tensor(array)
     uopc.Tensor.ones(2).sum().item()  # Loads the compiler.
-    began = time.perf_counter()
-    loss = step(x).item()
-    first = time.perf_counter() - began
+    with uopc.profile() as first:
+        loss = step(x).item()
     np.testing.assert_allclose(loss, train(*peer).item(), 1e-4)
     later, of_peer = seconds_each([lambda: step(x), lambda: train(*peer)])
-    return f"{kind:<6}{steps:6}{first - later:13.2f}{later * 1e3:10.1f}{of_peer / later:7.2f}"
+    return f"{kind:<6}{steps:6}{first.data.compile_seconds:13.2f}{later * 1e3:10.1f}{of_peer / later:7.2f}"
 
 
 def main() -> None:
     print("layer  steps  compiling s   step ms  speed")
     for case in CASES:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(pool.apply(compare, case), flush=True)
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["UOPC_CACHE"] = cache
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(compare, case), flush=True)
 
 
 if __name__ == "__main__":

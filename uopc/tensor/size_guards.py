@@ -101,6 +101,7 @@ class SizeGuards:
         """
         self.bindings, self._may_abandon, self._guesses = bindings, may_abandon, guesses
         self.has_guessed = False
+        self._guessed: dict[UOp, int] = {}
         self.answers: dict[UOp, int] = {}
         self.from_data: dict[UOp, Callable[[], int]] = {}  # With how to compute each one's value.
         self.abandoned: NeedsTheNumber | None = None  # In case the function catches everything.
@@ -124,12 +125,17 @@ class SizeGuards:
                 self.bindings[variable] = variable.bind(min(max(compute(), 0), variable.high))
         self.from_data = dict.fromkeys(self.from_data, int)  # Those functions hold the inputs.
 
+    def expect(self, size: Dim, value: Dim) -> None:
+        """A size from data that has to match a number is best guessed to be that number."""
+        if isinstance(size, UOp) and size in self.from_data and isinstance(value, int):
+            self._guessed.setdefault(size, min(value, size.high))
+
     def answer(self, size: UOp) -> int:
         if size not in self.answers:
             unknown = [var for var in variables_in([size]) if var in self.from_data]
             self.has_guessed |= self._guesses and bool(unknown)
             self.compute(() if self._guesses else unknown)
-            guessed = {variable: variable.arg.hint for variable in unknown}
+            guessed = {var: self._guessed.setdefault(var, var.arg.hint) for var in unknown}
             self.answers[size] = value_of(size, guessed | self.bindings.numbers())
         return self.answers[size]
 

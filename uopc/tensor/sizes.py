@@ -47,9 +47,11 @@ def same_size(first: Dim, second: Dim) -> bool:
 
     In that case one has to be relabelled, as by `dag.relabel` or `dag.expand`.
     """
-    return first == second or (
-        is_automatic(first, second) and bool(value_now(equal(first, second)))
-    )
+    if first == second or not is_automatic(first, second):
+        return first == second
+    mode.sizes.expect(first, second)
+    mode.sizes.expect(second, first)
+    return bool(value_now(equal(first, second)))
 
 
 def same_shape(first: Shape, second: Shape) -> bool:
