@@ -201,6 +201,7 @@ def _tiles_along(
             for index in scattered:
                 transposes = any(stride(index, rng) == 1 for rng in row_axes)
                 cycles += results * (transposing if transposes else CPU.scattered_result_cycles)
+            cycles *= 1 + CPU.scattered_code_penalty * bool(scattered)
             if is_wide and vector.strides[axis] != 1:
                 cycles += packing * CPU.wide_pack_penalty
             yield RegisterTile(vector, broadcast, axis, vectors * width, rows, cycles)
