@@ -40,7 +40,8 @@ def compare(kind: str, steps: int) -> str:
         loss = step(x).item()
     np.testing.assert_allclose(loss, train(*peer).item(), 1e-4)
     later, of_peer = seconds_each([lambda: step(x), lambda: train(*peer)])
-    return f"{kind:<6}{steps:6}{first.data.compile_seconds:13.2f}{later * 1e3:10.1f}{of_peer / later:7.2f}"
+    compiling = first.data.compile_seconds
+    return f"{kind:<6}{steps:6}{compiling:13.2f}{later * 1e3:10.1f}{of_peer / later:7.2f}"
 
 
 def main() -> None:

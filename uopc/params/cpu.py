@@ -43,7 +43,7 @@ class CpuParams:
     pack_weight: int = 2  # The vector operand's packing counts this often in the choice of a tile.
     far_apart_cycles: float = 0.75  # Extra for a broadcast operand that `is_far_apart`.
     scattered_result_cycles: float = 3.0  # For a result that is accessed lane by lane.
-    scattered_code_penalty: float = 0.03  # Such results take many times the code, so lose near ties.
+    scattered_code_penalty: float = 0.03  # Those take far more code, so they lose near ties.
 
     scalar_convert_penalty: float = 1.0  # A narrow broadcast operand is widened scalar by scalar.
     guarded_lanes_penalty: float = 1.0  # A guard of the reduction depends on the lane,
