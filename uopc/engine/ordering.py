@@ -170,7 +170,7 @@ class _Sequencer:
             self._checks[flag].append(CheckStep(number, flag))
         self._steps: list[Step] = []
         self._temporary_bytes = {
-            value: sym.elements(value.shape) * value.dtype.itemsize
+            value: sym.typical_bytes(value)
             for value, owner in owners.items()
             if owner not in outputs and value.op is not Ops.PARAM
         }

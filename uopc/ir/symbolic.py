@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from uopc.dtype import INDEX, dtypes
 from uopc.ir.ops import Affine, Ops, Var
 from uopc.ir.rewrite import Pattern, Rules, any_, constant, rewrite
-from uopc.ir.uop import ON_INTEGERS, Dim, Shape, UOp, const, factors, toposort
+from uopc.ir.uop import ON_INTEGERS, Dim, Shape, UOp, const, factors, toposort, upper
 
 Terms = dict[UOp, int]
 
@@ -206,6 +206,10 @@ def elements(shape: Shape) -> int:
     return math.prod(map(typical, shape))
 
 
+def typical_bytes(value: UOp) -> int:
+    return elements(value.shape) * value.dtype.itemsize
+
+
 def evaluate(index: Dim, values: Mapping[UOp, int] | None = None) -> int:
     """The number that an index has, given `values` for its ranges and unbound variables."""
     if not isinstance(index, UOp):
@@ -339,8 +343,8 @@ def least(index: UOp) -> int:
     return max(index.low, -_HUGE)
 
 
-def most(index: UOp) -> int:
-    return min(index.high, _HUGE)
+def most(index: Dim) -> int:
+    return min(upper(index), _HUGE)
 
 
 def _is_symbolic(index: UOp) -> bool:

@@ -8,7 +8,7 @@ from uopc.dtype import INDEX, dtypes
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.dag import pads_with_nothing, peel
 from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, MOVEMENT, Ops
-from uopc.ir.symbolic import elements, typical
+from uopc.ir.symbolic import elements, typical, typical_bytes
 from uopc.ir.uop import UOp, is_fixed, upper
 from uopc.params.fusion import CPU_FUSION, FusionParams
 
@@ -74,7 +74,7 @@ class FusionCosts:
 
     def traffic(self, node: UOp) -> float:
         """The cost of writing or reading all of a value once."""
-        return elements(node.shape) * node.dtype.itemsize * self._params.byte_cost
+        return typical_bytes(node) * self._params.byte_cost
 
     def work(self, node: UOp) -> float:
         """The arithmetic of recomputing one element."""

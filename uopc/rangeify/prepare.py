@@ -19,8 +19,7 @@ rule = _COMMON.rule
 @rule(Pattern(Ops.MUL, any_("x"), any_("y"), name="product"))
 def drop_a_factor_of_one(product: UOp, x: UOp, y: UOp) -> UOp | None:
     for kept, other in (x, y), (y, x):
-        value, _ = dag.peel(other, UNPADDED_MOVEMENT)
-        if value.op is Ops.CONST and value.arg == 1:
+        if _is_filled_with(other, 1):
             return dag.expand(kept, product.shape)
     return None
 
@@ -43,16 +42,16 @@ def add_a_part_in_place(x: UOp, y: UOp) -> UOp | None:
         if total.shape != term.shape or not term.shape:
             return None
         base = dag.undo_moves(total, moves)
-        if part.op is Ops.UPDATE and _is_zero(part.base):
+        if part.op is Ops.UPDATE and _is_filled_with(part.base, 0):
             return dag.apply_steps(dag.add_into(base, part.value, part.view), moves)
-        if part.op is Ops.SCATTER and part.arg.op is Ops.ADD and _is_zero(part.base):
+        if part.op is Ops.SCATTER and part.arg.op is Ops.ADD and _is_filled_with(part.base, 0):
             return dag.apply_steps(part.with_inputs((base, *part.inputs[1:])), moves)
     return None
 
 
-def _is_zero(x: UOp) -> bool:
+def _is_filled_with(x: UOp, number: int) -> bool:
     value, _ = dag.peel(x, UNPADDED_MOVEMENT)
-    return value.op is Ops.CONST and value.arg == 0
+    return value.op is Ops.CONST and value.arg == number
 
 
 PREPARE_FOR_CPU, PREPARE_FOR_GPU = Rules("prepare", _COMMON), Rules("prepare", _COMMON)

@@ -8,15 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from uopc.ir.ops import ELEMENTWISE, UNPADDED_MOVEMENT, Ops
-from uopc.ir.symbolic import elements
+from uopc.ir.symbolic import typical_bytes
 from uopc.ir.uop import UOp
 from uopc.params.fusion import FusionParams
 from uopc.rangeify.fusion_cost import is_free, work_of
 from uopc.rangeify.kernel_draft import KernelDraft
-
-
-def _nbytes(node: UOp) -> int:
-    return elements(node.shape) * node.dtype.itemsize
 
 
 class Recomputation(NamedTuple):
@@ -28,7 +24,10 @@ class Rematerializer:
     def __init__(self, nodes: Sequence[UOp], params: FusionParams) -> None:
         self._params = params
         self._depths: dict[UOp, int] = {}  # The most reductions on a path to it: roughly its time.
-        if sum(_nbytes(n) for n in nodes if n.op is Ops.REDUCE) >= params.min_remat_graph_bytes:
+        if (
+            sum(typical_bytes(n) for n in nodes if n.op is Ops.REDUCE)
+            >= params.min_remat_graph_bytes
+        ):
             for node in nodes:
                 deepest = max((self._depths[source] for source in node.src), default=0)
                 self._depths[node] = deepest + (node.op is Ops.REDUCE)
@@ -39,7 +38,11 @@ class Rematerializer:
     ) -> Recomputation | None:  # fmt: skip
         """`readers_of` has the readers of its inputs so far."""
         params = self._params
-        if not self._depths or node.op not in ELEMENTWISE or _nbytes(node) < params.min_remat_bytes:
+        if (
+            not self._depths
+            or node.op not in ELEMENTWISE
+            or typical_bytes(node) < params.min_remat_bytes
+        ):
             return None
         horizon = self._depths[node] + params.min_remat_gap
 
@@ -52,7 +55,7 @@ class Rematerializer:
         work, waiting, steps = work_of(node, params), list(node.src), {node}
         while waiting and work <= params.max_remat_work:
             part = waiting.pop()
-            is_small = _nbytes(part) * params.small_slice <= _nbytes(node)
+            is_small = typical_bytes(part) * params.small_slice <= typical_bytes(node)
             is_kept = part.op is Ops.PARAM or any(map(is_late, readers_of.get(part, ())))
             if is_small or is_kept or is_free(part):
                 continue

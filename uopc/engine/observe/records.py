@@ -102,10 +102,6 @@ class PeakBuffer(NamedTuple):
     values: int
     bytes: int  # Of all of them.
 
-    @property
-    def place(self) -> str:
-        return Line(self.file, self.line, (), 0).place
-
 
 class RoofRecord(NamedTuple):
     flops: float  # Operations a second.

@@ -13,7 +13,7 @@ from uopc.engine.dynamic import MAX_SIZE, varying_size
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.ir import dag, symbolic
 from uopc.ir.ops import Ops
-from uopc.ir.uop import Dim, Shape, UOp, is_fixed, upper
+from uopc.ir.uop import Dim, Shape, UOp, is_fixed
 from uopc.tensor.along_axis import narrow, position_type, positions, runtime_start, size_as
 from uopc.tensor.arguments import (
     Axes,
@@ -282,7 +282,7 @@ class CopyOps(TensorBase):
             raise ShapeError(f"{op}: expected at least 2 axes, got the shape {self.shape}")
         matrix, edge = self.shape[-2:], dim_of(op, diagonal)
         if isinstance(edge, int) and abs(edge) > 1:
-            rows, columns = (min(upper(size), 1 << 60) for size in matrix)
+            rows, columns = map(symbolic.most, matrix)
             edge = dag.offset(min(max(edge, -rows), columns) + rows, rows + columns) - rows
         above = positions(matrix, 1) - positions(matrix, 0)
         return self._wrap(above >= edge if is_upper else above <= edge).where(self, self._const(0))

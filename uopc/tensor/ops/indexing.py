@@ -71,11 +71,7 @@ def _integer_index(index: Dim, size: Dim, axis: int, shape: Shape) -> Dim:
         raise IndexError(
             f"index: {with_value(index)} is out of range for axis {axis} of {with_value(shape)}"
         )
-    return (
-        dag.offset(position, symbolic.most(symbolic.as_uop(size)) - 1)
-        if isinstance(position, int)
-        else position
-    )
+    return dag.offset(position, symbolic.most(size) - 1) if isinstance(position, int) else position
 
 
 def _slice_range(item: slice, size: Dim) -> tuple[Dim, Dim, int]:

@@ -8,7 +8,7 @@ picks the least a few times, or ranks it by comparing all pairs.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from uopc.dtype import dtypes, integer_type
@@ -69,13 +69,21 @@ def _sorting_indices(x: UOp, axis: int, descending: bool) -> UOp:
     return fields[-1].cast(index.dtype)
 
 
-def _radix_sorting_indices(x: UOp, axis: int, descending: bool) -> UOp:
+def _indices_by_rows(x: UOp, axis: int, descending: bool, find: Callable[[UOp], UOp]) -> UOp:
+    """The indices that `find` gives for the sort keys of `x`, which it gets with `axis` last."""
     order = [other for other in range(len(x.shape)) if other != axis] + [axis]
     key = dag.permute(~_sort_key(x) if descending else _sort_key(x), order)
-    rows = dag.reshape(key, (product(key.shape[:-1]), key.shape[-1]))
-    indices = radix_argsort(rows, may_be_spread=x.dtype.is_int and x.dtype.itemsize == 8)
-    indices = dag.reshape(indices, key.shape).cast(position_type(x.shape[axis]))
+    indices = find(key).cast(position_type(x.shape[axis]))
     return dag.permute(indices, [order.index(other) for other in range(len(order))])
+
+
+def _radix_sorting_indices(x: UOp, axis: int, descending: bool) -> UOp:
+    def sort(key: UOp) -> UOp:
+        rows = dag.reshape(key, (product(key.shape[:-1]), key.shape[-1]))
+        indices = radix_argsort(rows, may_be_spread=x.dtype.is_int and x.dtype.itemsize == 8)
+        return dag.reshape(indices, key.shape)
+
+    return _indices_by_rows(x, axis, descending, sort)
 
 
 def _least_indices(key: UOp, k: int) -> UOp:
@@ -140,10 +148,7 @@ def _least_by_rank(key: UOp, k: int) -> UOp:
 
 
 def _topk_indices(x: UOp, axis: int, k: int, largest: bool) -> UOp:
-    order = [other for other in range(len(x.shape)) if other != axis] + [axis]
-    key = dag.permute(~_sort_key(x) if largest else _sort_key(x), order)
-    indices = _least_indices(key, k).cast(position_type(x.shape[axis]))
-    return dag.permute(indices, [order.index(other) for other in range(len(order))])
+    return _indices_by_rows(x, axis, largest, lambda key: _least_indices(key, k))
 
 
 def _sorted_values(x: UOp, axis: int, descending: bool) -> UOp:

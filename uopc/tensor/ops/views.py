@@ -10,7 +10,7 @@ from uopc.dtype import DType
 from uopc.errors import ArgumentError, ShapeError
 from uopc.ir import dag, symbolic
 from uopc.ir.ops import Ops
-from uopc.ir.uop import Dim, Shape, UOp, upper
+from uopc.ir.uop import Dim, Shape, UOp
 from uopc.tensor import layout
 from uopc.tensor.along_axis import narrow, runtime_start
 from uopc.tensor.arguments import (
@@ -202,9 +202,7 @@ class ViewOps(TensorBase):
             )
         if not self.shape:
             return self._as_shape(shape).shrink_to(size)
-        step = min(
-            step, upper(shape[axis]) + 1, 1 << 60
-        )  # Any longer step gives the same one window.
+        step = min(step, symbolic.most(shape[axis]) + 1)  # A longer one gives the same one window.
         return self._viewed(lambda x: dag.window(x, axis, size, step))
 
     def rearrange(self, formula: str, **sizes: Dim) -> Self:
