@@ -132,17 +132,17 @@ class _Pinned(threading.local):
     to_32_bits = False
 
 
-_pinned = _Pinned()
+pinned = _Pinned()
 
 
 def standard_defaults() -> override:
     """Makes the defaults float32 and int32 in this thread, for code that must not follow them."""
-    return override(_pinned, "to_32_bits", True)
+    return override(pinned, "to_32_bits", True)
 
 
 def default_types() -> tuple[DType, DType]:
     """The default float type and the default integer type, in this thread."""
-    if _pinned.to_32_bits:
+    if pinned.to_32_bits:
         return dtypes.float32, dtypes.int32
     return dtypes.default_float, dtypes.default_int
 

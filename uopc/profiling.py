@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import Any, Self
 
+from uopc.engine.locks import COMPILER_LOCK, LOCK
 from uopc.engine.observe.format import profile_table
 from uopc.engine.observe.recorder import RECORDERS, Recorder
 from uopc.engine.observe.records import ProfileData, TimedKernel, TimedLine
-from uopc.engine.storage import LOCK
 
 __all__ = ["profile"]
 
@@ -46,7 +46,7 @@ class profile:
             raise RuntimeError("profile: nothing is recorded yet: use `with uopc.profile() as p:`")
         if self._data is not None:
             return self._data
-        with LOCK:
+        with LOCK, COMPILER_LOCK:
             from uopc.engine.observe.aggregate import add_up  # It loads the compiler.
 
             data = add_up(self._recorder)

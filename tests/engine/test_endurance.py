@@ -16,7 +16,7 @@ import pytest
 
 from bench import endurance
 from uopc import Context, GlobalCounters, Tensor, jit, tuning
-from uopc.engine import compile, plan_cache, storage
+from uopc.engine import code_cache, plan_cache, storage
 from uopc.engine.autotune.client import stop_worker
 from uopc.graph import Program
 from uopc.nn.state import safe_load, safe_save
@@ -124,7 +124,7 @@ def test_eight_processes_share_a_cold_cache(tmp_path):
     source = """
 import os, numpy as np
 from uopc import GlobalCounters, Tensor
-import uopc.engine.plan
+import uopc.engine.planner
 def work():
     x = np.arange(35.0).reshape(5, 7)
     right = (Tensor(x) @ Tensor(x).T).max(1).tolist() == (x @ x.T).max(1).tolist()
@@ -260,7 +260,7 @@ def test_jitted_steps_leave_nothing_behind():
 def test_distinct_kernels_leave_only_their_names_behind(monkeypatch):
     for name in "_plans", "_by_sharing_graph", "_families":
         monkeypatch.setattr(plan_cache, name, LRUCache(4))
-    monkeypatch.setattr(compile, "_loaded", LRUCache(4))
+    monkeypatch.setattr(code_cache, "_loaded", LRUCache(4))
     with Context(DYNAMIC=0):
         objects, nbytes = growth(endurance.kernels(first=5000), 30)
     assert (objects < 30 * 10, nbytes) == (True, 0)

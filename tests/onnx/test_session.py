@@ -254,9 +254,10 @@ def test_a_convolution_by_tiles_gives_the_same_results(padding):
     text = f"g (float[N, 64, H, 6] x) => (y) {{ y = Conv <{padding}> (x, taps, bias) }}"
     model = model_of(text, taps=normal(64, 64, 3, 3) / 64, bias=normal(64))
     session = onnx.InferenceSession(model)
-    assert "ConvByTiles" in str(session._executor.program)
     for batch, height in (1, 5), (3, 5), (2, 2):
+        launched = GlobalCounters.kernel_count
         assert_right(model, session, x=normal(batch, 64, height, 6))
+        assert GlobalCounters.kernel_count - launched > 16  # A matmul for each point of a tile.
 
 
 def test_an_imported_model_can_be_trained():

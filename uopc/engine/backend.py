@@ -1,33 +1,31 @@
 """All that compiling, running and timing kernels needs of a device.
 
-To add a device, write a class like the two here and list it in `BACKENDS`. The memory of tensors
+To add a device, write a class like `CpuBackend` and list it in `BACKENDS`. The memory of tensors
 is the exception: it is in runtime/devices.py, because making a tensor must not load LLVM.
 
-The search worker imports this module but never renders, so `render` imports the code generators.
+Running a cached plan needs this module and no compiler, so the methods import what they alone use.
 """
 
+from __future__ import annotations
+
 import functools
+import pkgutil
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from uopc import settings
-from uopc.engine.size_formulas import formula_of
-from uopc.ir.kernel import Kernel
-from uopc.ir.uop import upper
-from uopc.opt.cpu.threads import threads_worth_waking
-from uopc.runtime.cpu import compile_pool, llvm
+from uopc.runtime.cpu import llvm
 from uopc.runtime.cpu.launch import CpuLaunch, CpuLaunchList
-from uopc.runtime.cpu.roofline import Roofline, measure_roofline
-from uopc.runtime.cuda import memory as cuda_memory
-from uopc.runtime.cuda import nvrtc
-from uopc.runtime.cuda.driver import gpu
-from uopc.runtime.cuda.launch import CudaLaunch, CudaLaunchList, Function
 from uopc.runtime.devices import MEMORY, AnyMemory
 from uopc.runtime.steps import Argument, Compiled, EntryPoint, LaunchList
 from uopc.target import Target, converts_float16
+
+if TYPE_CHECKING:
+    from uopc.ir.kernel import Kernel
+    from uopc.runtime.cpu.roofline import Roofline
 
 Array: TypeAlias = np.ndarray[Any, Any]
 # Makes a step of a launch list from a kernel's arguments. The code stays loaded while it lives.
@@ -99,6 +97,9 @@ class CpuBackend(Backend):
 
     def render(self, kernel: Kernel) -> RenderedKernel:
         from uopc.codegen.cpu import lower, render, symbol_for
+        from uopc.engine.size_formulas import formula_of
+        from uopc.ir.uop import upper
+        from uopc.opt.cpu.threads import threads_worth_waking
 
         ssa = lower(kernel, converts_float16(self.target))
         threads = threads_worth_waking(kernel.unscheduled) if ssa.tasks != 1 else 1
@@ -113,6 +114,8 @@ class CpuBackend(Backend):
         return llvm.compile_object(source, self.target)
 
     def compile_all(self, sources: Iterable[str]) -> Generator[Compiled, None, None]:
+        from uopc.runtime.cpu import compile_pool
+
         return compile_pool.compile_all(sources, self.target)
 
     def listings(self, source: str) -> Iterator[tuple[str, str | bytes]]:
@@ -132,68 +135,23 @@ class CpuBackend(Backend):
         np.asarray(memory).view(values.dtype)[:] = values
 
     def roofline(self, nbytes: int, seconds: float) -> Roofline | None:
+        from uopc.runtime.cpu.roofline import measure_roofline
+
         return measure_roofline(self.target, nbytes, seconds)
 
 
-class CudaBackend(Backend):
-    alignment = cuda_memory.ALIGNMENT
-
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        self.target_expression = f"Target.cuda({target.arch!r}, {target.tf32})"
-
-    @staticmethod
-    def local_target() -> Target:
-        return Target.cuda(gpu().arch, settings.current().tf32)
-
-    @classmethod
-    def saved_target(cls, document: Mapping[str, Any]) -> Target:
-        return Target.cuda(document["arch"])
-
-    def render(self, kernel: Kernel) -> RenderedKernel:
-        from uopc.codegen.cuda import render_cuda
-
-        cuda = render_cuda(kernel, self.target)
-        shape = (
-            tuple(map(formula_of, cuda.grid)),
-            cuda.block,
-            cuda.shared_bytes,
-            formula_of(cuda.scratch_bytes),
-        )
-        return RenderedKernel(cuda.name, cuda.source, EntryPoint(cuda.symbol, *shape))
-
-    def compiler_version(self) -> str:
-        return str(nvrtc.compiler_for(self.target.arch))
-
-    def compile(self, source: str) -> bytes:
-        return nvrtc.compile_cubin(source, self.target.arch)
-
-    def listings(self, source: str) -> Iterator[tuple[str, str | bytes]]:
-        yield "source.cu", source
-        yield "assembly.ptx", nvrtc.compiler_for(self.target.arch).ptx(source, self.target.arch)
-        yield "kernel.cubin", self.compile(source)
-
-    def load(self, code: bytes, entry: EntryPoint) -> Launcher:
-        return functools.partial(CudaLaunch, Function(code, entry))
-
-    def launch_list(self, steps: Sequence[Any], first_write: int = 0) -> LaunchList:
-        return CudaLaunchList(steps, first_write)
-
-    def allocate(self, sizes: Sequence[int]) -> Sequence[AnyMemory]:
-        memories = super().allocate(sizes)
-        cuda_memory.release_idle()  # The user's process shares the GPU.
-        return memories
-
-    def write(self, memory: AnyMemory, values: Array) -> None:
-        cuda_memory.write(memory.address, values)
+BACKENDS = {"CPU": f"{__name__}:CpuBackend", "CUDA": "uopc.engine.backend_cuda:CudaBackend"}
 
 
-BACKENDS: dict[str, type[Backend]] = {"CPU": CpuBackend, "CUDA": CudaBackend}
+@functools.cache
+def backend_class(device: str) -> type[Backend]:
+    found: type[Backend] = pkgutil.resolve_name(BACKENDS[device])
+    return found
 
 
 def backend_for(target: Target) -> Backend:
-    return BACKENDS[target.device](target)
+    return backend_class(target.device)(target)
 
 
 def target_of(device: str) -> Target:
-    return BACKENDS[settings.device_name(device)].local_target()
+    return backend_class(settings.device_name(device)).local_target()

@@ -6,8 +6,6 @@ state of a cache, because two plans may round differently.
 """
 
 from uopc import settings
-from uopc.ir.symbolic import variable
-from uopc.ir.uop import UOp
 
 MAX_SIZE = (1 << 31) - 1  # Of an axis that has turned symbolic. Its positions fit an int32.
 _MIN_HINT = 24  # A schedule for less would be slow if the size grew.
@@ -27,8 +25,3 @@ def hint_for(value: int) -> int:
     value = max(value, _MIN_HINT)
     unit = 1 << (value.bit_length() - 2)
     return -(-value // unit) * unit - 1
-
-
-def varying_size(name: str, value: int, low: int = 1, high: int = MAX_SIZE) -> UOp:
-    """An unbound variable for an axis that has `value` now."""
-    return variable(name, low, high, min(hint_for(value), high))

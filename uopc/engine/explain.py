@@ -4,16 +4,17 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterator
 
+from uopc.engine.autotune.select import opts_for, opts_from
 from uopc.engine.backend import target_of
 from uopc.engine.compile import opts_text, scheduled
 from uopc.engine.layout import lay_out
 from uopc.engine.observe.attribution import PlanAtCallSite, PlanInfo
 from uopc.engine.observe.format import counted, kernel_details, size
-from uopc.engine.observe.kernel_names import NAMES, KernelNames, ScheduledKernel
+from uopc.engine.observe.kernel_names import NAMES, KernelNames
 from uopc.engine.observe.records import Edge, ExplanationData, KernelRecord
-from uopc.engine.select import opts_for, opts_from
+from uopc.engine.observe.scheduled_kernel import ScheduledKernel
 from uopc.engine.signature import reachable, signature_of
-from uopc.engine.storage import LOCK, Storage, buffer, memo, pending_writes
+from uopc.engine.storage import Storage, buffer, memo, pending_writes
 from uopc.engine.transfer import unfinished_copies
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
@@ -45,19 +46,18 @@ def explain(storage: Storage) -> Explanation:
     kernels: list[KernelRecord] = []
     edges: list[Edge] = []
     copied: list[UOp] = []
-    with LOCK:
-        pending = [s for s in dict.fromkeys((storage, *pending_writes())) if s.is_pending]
-        names = copy.deepcopy(NAMES)  # Explaining a kernel must not use up a name.
-        try:
-            for device in dict.fromkeys([s.device for s in pending]):
-                targets = [s for s in pending if s.device == device]
-                for plan in _plans(targets, device, names, copied):
-                    first = len(kernels)
-                    edges += [Edge(first + a, first + b, nbytes) for a, b, nbytes in plan.edges]
-                    kernels += map(plan.record, range(len(plan.kernels)))
-        finally:
-            for node in copied:
-                memo(node).known = None
+    pending = [s for s in dict.fromkeys((storage, *pending_writes())) if s.is_pending]
+    names = copy.deepcopy(NAMES)  # Explaining a kernel must not use up a name.
+    try:
+        for device in dict.fromkeys([s.device for s in pending]):
+            targets = [s for s in pending if s.device == device]
+            for plan in _plans(targets, device, names, copied):
+                first = len(kernels)
+                edges += [Edge(first + a, first + b, nbytes) for a, b, nbytes in plan.edges]
+                kernels += map(plan.record, range(len(plan.kernels)))
+    finally:
+        for node in copied:
+            memo(node).known = None
     return Explanation(tuple(kernels), tuple(edges))
 
 
@@ -78,7 +78,7 @@ def _plans(
     calls, schedules = list(layout.launches.values()), {}
     for ast, kernel in {call.kernel.ast: call.kernel for call in calls}.items():
         scheduler = scheduled(kernel, target, opts := opts_for(kernel, target))
-        name = names.give(str(scheduler), kernel, target, opts_text(scheduler))
+        name = names.give(str(scheduler), ast.key.hex(), device, opts_text(scheduler))
         chosen_by = opts_from(kernel, target, opts)
         schedules[ast] = ScheduledKernel(name, kernel, target, opts, chosen_by)
     yield PlanInfo(layout, schedules).at_call_site(signature)

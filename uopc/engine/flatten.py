@@ -32,7 +32,7 @@ class FlatSteps:
     def __init__(self, ordered: StepOrder, first_slot: int, repeat: Repeat[UOp] | None) -> None:
         """The loops take the table's slots from `first_slot` up to `end_slot`."""
         self.steps: list[PlacedStep] = []
-        self.end_slot = first_slot
+        self.first_slot = self.end_slot = first_slot
         runs: Dim = 1
         if repeat is not None:
             counter, first, last = (Argument(variable.arg.slot) for variable in repeat[:3])

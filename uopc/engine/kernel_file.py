@@ -6,7 +6,7 @@ from typing import Any
 
 from uopc import settings
 from uopc.dtype import INDEX, VOID, DType, by_name
-from uopc.engine.backend import BACKENDS
+from uopc.engine.backend import backend_class
 from uopc.engine.compile import scheduled
 from uopc.errors import CompileError
 from uopc.ir.kernel import Kernel, length_of
@@ -75,7 +75,7 @@ def read(path: str | os.PathLike[str]) -> Scheduler:
             raise ValueError("its buffers and scalars are not numbered in order")
         if any(block.op is Ops.SINK for block in kernel.blocks[:-1]):
             raise ValueError("it has more than one SINK")
-        target = BACKENDS[document["device"]].saved_target(document)
+        target = backend_class(document["device"]).saved_target(document)
         opts = [parse_opt(text) for text in document["opts"]]
         return scheduled(kernel, target, opts)
     except (*MALFORMED, CompileError) as error:

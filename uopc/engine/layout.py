@@ -1,13 +1,16 @@
 """A plan before anything is scheduled or compiled: its kernels, in their order."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
+from uopc.engine.backend import target_of
 from uopc.engine.flatten import FlatSteps
 from uopc.engine.host_calls import with_host_calls
 from uopc.engine.ordering import is_host_call, order
-from uopc.engine.signature import GraphSignature, Repeat, Resized
-from uopc.ir.uop import UOp
+from uopc.engine.signature import GraphSignature, PlanForm, Repeat
+from uopc.ir.kernel import Kernel
+from uopc.ir.ops import Ops
+from uopc.ir.rewrite import substitute
+from uopc.ir.uop import Dim, UOp
 from uopc.rangeify import KernelCall, LoopCall, cut_into_kernels
 from uopc.target import Target
 
@@ -20,12 +23,14 @@ class PlanLayout(NamedTuple):
     launches: dict[int, KernelCall]  # The steps that are kernels, by their index among all steps.
     repeat: Repeat[int] | None
 
+    def kernels(self) -> list[Kernel]:
+        """The different ones, in the order of their first launches."""
+        return list({call.kernel.ast: call.kernel for call in self.launches.values()}.values())
 
-def lay_out(
-    signature: GraphSignature, target: Target, resized: Sequence[Resized] = (), sizes: int = 0
-) -> PlanLayout:
-    """A pattern gives `resized`, and has that many `sizes`."""
-    nodes, leaves = signature.abstract(resized)
+
+def lay_out(signature: GraphSignature, target: Target, form: PlanForm | None = None) -> PlanLayout:
+    hints, resized, sizes, _ = form or PlanForm(signature.hints())
+    nodes, leaves = signature.abstract(hints, resized)
     outputs = [nodes[signature.node_ids[output]] for output in signature.outputs]
     graph = cut_into_kernels(outputs, target, len(signature.host_calls))
     graph = with_host_calls(graph, [leaves[call.received_slot] for call in signature.host_calls])
@@ -44,3 +49,19 @@ def lay_out(
     node_ids = {image: ids[node] for image, node in graph.sources.items() if node in ids}
     new = [x for x, old in zip(ordered.outputs, signature.replaces, strict=True) if old is None]
     return PlanLayout(node_ids, ordered.outputs, new, flat, launches, repeat)
+
+
+def kernels_of(value: UOp, target: Target | None, device: str) -> list[Kernel]:
+    """The unscheduled kernels that would compute `value` on `target`, or else on `device`."""
+    if target is not None and not isinstance(target, Target):
+        raise TypeError(f"kernels: expected a Target, got {type(target).__name__}")
+    if value.op is Ops.BUFFER:
+        return []
+    layout = lay_out(GraphSignature([value], [None]), target or target_of(device))
+    return [call.kernel for call in layout.launches.values()]
+
+
+def work_in_plan(call: KernelCall) -> list[Dim]:
+    """A launch's arithmetic and bytes, in terms of the plan's scalars."""
+    scalars = dict(zip(call.kernel.scalars, call.scalars, strict=True))
+    return [x if isinstance(x, int) else substitute([x], scalars)[0] for x in call.kernel.work]

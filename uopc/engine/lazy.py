@@ -5,13 +5,16 @@ With LLVM it takes longer to import than the rest of uopc, and building graphs d
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from uopc.engine.signature import GraphSignature
+from uopc.engine.locks import COMPILER_LOCK, LOCK
+from uopc.engine.signature import GraphSignature, TracedGraph
 from uopc.engine.storage import Storage
 from uopc.ir.uop import UOp
 
 if TYPE_CHECKING:
+    from uopc.engine.bound_plan import BoundPlan
     from uopc.engine.explain import Explanation
     from uopc.engine.plan import Plan
     from uopc.ir.kernel import Kernel
@@ -24,13 +27,21 @@ def plan_for(signature: GraphSignature, device: str, may_share: bool = True) -> 
     return plan_cache.plan_for(signature, device, may_share)
 
 
-def kernels_of(value: UOp, target: Target | None, device: str) -> list[Kernel]:
-    from uopc.engine import plan
+def bind_plan(graph: TracedGraph, frozen: Collection[UOp], may_share: bool) -> BoundPlan:
+    from uopc.engine.bound_plan import BoundPlan
 
-    return plan.kernels_of(value, target, device)
+    return BoundPlan(graph, frozen, may_share)
+
+
+def kernels_of(value: UOp, target: Target | None, device: str) -> list[Kernel]:
+    from uopc.engine import layout
+
+    with COMPILER_LOCK:
+        return layout.kernels_of(value, target, device)
 
 
 def explain(storage: Storage) -> Explanation:
     from uopc.engine import explain
 
-    return explain.explain(storage)
+    with LOCK, COMPILER_LOCK:
+        return explain.explain(storage)

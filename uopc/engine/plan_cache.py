@@ -1,15 +1,17 @@
 """Finds the plan for a graph: a cached one, that of a graph with other sizes, or a new one."""
 
+import contextlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from uopc import settings
-from uopc.engine.autotune import database
+from uopc.engine.autotune import location
 from uopc.engine.backend import target_of
 from uopc.engine.dynamic import MAX_SIZE, own_plans
+from uopc.engine.locks import LOCK, compile_unlocked
 from uopc.engine.observe.replan_reason import why_new
 from uopc.engine.plan import Plan
-from uopc.engine.signature import GraphSignature, bits_of, check_error
+from uopc.engine.signature import GraphSignature, PlanForm, bits_of, check_error
 from uopc.engine.size_pattern import Numbers, SizePattern, split_off_numbers
 from uopc.engine.storage import allocate, memory_of
 from uopc.engine.table import Table
@@ -34,10 +36,11 @@ _families: LRUCache[Hashable, _Family] = LRUCache(512)
 
 
 def plan_for(signature: GraphSignature, device: str, may_share: bool = True) -> Plan:
-    """Unless `may_share`, the plan is made for just these sizes."""
-    now = settings.current()
-    choices = now.beam, now.beam_seconds, now.noopt, now.threads, now.tf32, now.cache, now.tuning
-    key = (signature.key, device, choices, database.generation())
+    """Unless `may_share`, the plan is made for just these sizes.
+
+    The caller holds `LOCK`. While a plan is being made, other threads may get it.
+    """
+    now, key = settings.current(), _key_of(signature, device)
     if not (may_share and now.dynamic):
         if now.dynamic:
             _family_of(signature, key)  # So that the next sizes count as a change.
@@ -45,9 +48,22 @@ def plan_for(signature: GraphSignature, device: str, may_share: bool = True) -> 
     return _by_sharing_graph.get(key) or _by_sharing_graph.put(key, _plan_in_family(signature, key))
 
 
+def _key_of(signature: GraphSignature, device: str) -> Any:
+    now = settings.current()
+    choices = now.beam, now.beam_seconds, now.noopt, now.threads, now.tf32, now.cache, now.tuning
+    return signature.key, device, choices, location.generation
+
+
 def _own_plan(signature: GraphSignature, key: Any) -> Plan:
-    plan = _plans.get(key)
-    return plan or _plans.put(key, Plan(signature, target_of(key[1]), _reason(key), _evaluate))
+    if (plan := _plans.get(key)) is None:
+        plan = _new_plan(signature, key[1], PlanForm(signature.hints()), _reason(key))
+    return _plans.put(key, plan)
+
+
+def _new_plan(signature: GraphSignature, device: str, form: PlanForm, reason: str) -> Plan:
+    # A search keeps `LOCK`, by holding it twice: other threads' work would disturb its timings.
+    with LOCK if settings.current().beam else contextlib.nullcontext():
+        return compile_unlocked(lambda: Plan(signature, target_of(device), form, reason, evaluate))
 
 
 def _reason(key: Any) -> str:
@@ -80,19 +96,31 @@ def _plan_in_family(signature: GraphSignature, key: Any) -> Plan:
     values = pattern.match(sizes, others)
     assert values is not None, "a pattern matches the graphs that it was made from"
     reason = f"{_reason(key)}. The sizes that changed are now symbolic"
-    plan = Plan(signature, target_of(key[1]), reason, _evaluate, pattern.resized, values)
+    plan = _new_plan(signature, key[1], pattern.form, reason)
     family.seen, family.shared = seen, [*family.shared, (pattern, plan)]
-    return plan
+    return plan.at_sizes(values)
 
 
-def _evaluate(values: Sequence[UOp], device: str, words: Mapping[UOp, int]) -> list[AnyMemory]:
-    """Computes `values` for FIND_NAN. `words` overrides BUFFERs' addresses and VARs' bits."""
-    signature = GraphSignature(values, [None] * len(values))
-    inputs = {node: on(device, memory_of(node)) for node in signature.buffers if node not in words}
+def evaluate(
+    values: Sequence[UOp], device: str, words: Mapping[UOp, int],
+    versions: Mapping[UOp, UOp] | None = None,
+) -> list[AnyMemory]:  # fmt: skip
+    """Computes `values` by a plan of their own, which has no say in any other graph's.
+
+    `words` overrides BUFFERs' addresses and VARs' bits, and `versions` has BUFFERs for tracers.
+    """
+    signature, actual = GraphSignature(values, [None] * len(values)), versions or {}
+    plan = _own_plan(signature, _key_of(signature, device))
+    inputs = {
+        node: on(device, memory_of(actual.get(node, node)))
+        for node in signature.buffers
+        if node not in words
+    }
     results = [allocate(value, device) for value in values]
     table = Table(words[n] if n in words else inputs[n].address for n in signature.buffers)
     table += [words[node] if node in words else bits_of(node) for node in signature.scalars]
     table += [memory.address for memory in results]
-    if (failed := plan_for(signature, device).start(table, signature, whole=True)) is not None:
+    table.reads = inputs.values()
+    if (failed := plan.start(table, signature, whole=True)) is not None:
         raise check_error(failed)
     return results

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from uopc.engine.lazy import plan_for
+from uopc.engine.locks import CLAIMS, LOCK, wait_for_memory
 from uopc.engine.rounding import note_roundings
 from uopc.engine.signature import bits_of, check_error, reachable, signature_of
 from uopc.engine.storage import (
-    LOCK,
     Storage,
     allocate,
     evict,
@@ -83,14 +83,21 @@ def _realize(targets: list[Storage], device: str, all_pending: list[Storage]) ->
     """Computes the `targets` of one device. A failed check undoes writes to `all_pending` too."""
     nodes = _after_device_copies(targets, all_pending)
     if not (targets := [storage for storage in targets if storage.is_pending]):
-        return
-    plan, inputs, table, outputs = _start_plan(targets, nodes, device, all_pending)
+        return None
+    if (started := _start_plan(targets, nodes, device, all_pending)) is None:
+        del nodes
+        with LOCK:  # Held twice, so that no other thread gets it this time.
+            return _realize([s for s in targets if s.device == device], device, all_pending)
+    plan, table, outputs = started
     note_roundings(nodes, [storage.value for storage in targets])
     del nodes
     if not plan.writes_state:
         for storage, memory in zip(targets, outputs, strict=True):
             storage.commit(memory)
-        return
+        return None
+    table.writes = outputs
+    if CLAIMS:
+        wait_for_memory((), outputs)
     with interrupts_deferred():  # Ctrl-C after a commit would leave its memory with stale data.
         # Committing drops the graph, so an old version that survives it has another reader.
         replaced = [s.commit(memory) for s, memory in zip(targets, outputs, strict=True)]
@@ -98,7 +105,7 @@ def _realize(targets: list[Storage], device: str, all_pending: list[Storage]) ->
             evict(replaced)
         finally:
             plan.finish(table)
-    del inputs  # They had to outlive the graph.
+    return None
 
 
 def _after_device_copies(targets: list[Storage], all_pending: list[Storage]) -> list[UOp]:
@@ -116,22 +123,33 @@ def _after_device_copies(targets: list[Storage], all_pending: list[Storage]) -> 
 
 def _start_plan(
     targets: list[Storage], nodes: list[UOp], device: str, all_pending: list[Storage]
-) -> tuple[Plan, list[AnyMemory], Table, list[AnyMemory]]:
-    """Returns the plan, its inputs' memory, the table, and the targets' memory."""
+) -> tuple[Plan, Table, list[AnyMemory]] | None:
+    """Returns the plan, its table, and the targets' memory. None if another thread interfered."""
     signature = signature_of(targets, nodes, device)
-    plan = plan_for(signature, device)
+
+    def state() -> list[object]:
+        memories = [node.arg.memory for node in signature.buffers]
+        return [*memories, *[(s.value, s.buffer, s.device) for s in targets]]
+
+    before, plan = state(), plan_for(signature, device)
+    if state() != before:
+        return None
     inputs = [on(device, memory_of(node)) for node in signature.buffers]
     outputs = [allocate(s.value, device) if s.buffer is None else s.memory for s in targets]
     table = Table([memory.address for memory in inputs])
     table += [bits_of(node) for node in signature.scalars]
     table += [memory.address for memory in outputs]
-    if (failed := plan.start(table, signature)) is not None:
+    table.reads = inputs  # They have to outlive the graph, too.
+    failed = plan.start(table, signature)
+    if state() != before:
+        return None
+    if failed is not None:
         _undo_writes([*targets, *all_pending], failed)
         raise check_error(failed)
     for node in nodes:
         if node.src and node.op not in MOVEMENT:
             memo(node).evaluated = True
-    return plan, inputs, table, outputs
+    return plan, table, outputs
 
 
 def _undo_writes(targets: list[Storage], failed: UOp) -> None:

@@ -22,7 +22,7 @@ _MOST_PINNED_BYTES = 64 << 20
 _runs = itertools.count()
 
 
-def _is_float_sum(node: UOp) -> bool:
+def is_float_sum(node: UOp) -> bool:
     combines = node.op is Ops.REDUCE or node.op is Ops.SCAN
     return combines and node.dtype.is_float and node.arg.op not in (Ops.MAX, Ops.MIN)
 
@@ -33,14 +33,14 @@ def _is_known(node: UOp) -> bool:
 
 def _is_rounded(node: UOp) -> bool:
     """Whether the node's bits depend on which run computes it, or computed it."""
-    return bool(node.memo.roundings) if _is_known(node) else _is_float_sum(node)
+    return bool(node.memo.roundings) if _is_known(node) else is_float_sum(node)
 
 
 def _shown_by(results: Sequence[UOp]) -> list[UOp]:
     """The values whose bits can reach `results` unchanged, or by exact arithmetic, in order."""
 
     def sources(node: UOp) -> tuple[UOp, ...]:
-        hides_bits = node.dtype is dtypes.bool or _is_float_sum(node)
+        hides_bits = node.dtype is dtypes.bool or is_float_sum(node)
         return () if hides_bits or _is_known(node) else node.src
 
     return toposort(results, sources)
@@ -48,14 +48,14 @@ def _shown_by(results: Sequence[UOp]) -> list[UOp]:
 
 def tensors_to_pin(nodes: Sequence[UOp], targets: Sequence[Storage], device: str) -> list[Storage]:
     """Live tensors to store along with `targets`: the first one after each sum that they show."""
-    if not any(map(_is_float_sum, nodes)):
+    if not any(map(is_float_sum, nodes)):
         return []
     results = dict.fromkeys([storage.value for storage in targets])
     pinned, unstable = [], set[UOp]()
     for node in _shown_by(list(results)):
         if node in results or _is_known(node):
             continue
-        if _is_float_sum(node) or not unstable.isdisjoint(node.src):
+        if is_float_sum(node) or not unstable.isdisjoint(node.src):
             holder = node.memo and node.memo.holder(node, device)
             if holder and nbytes_of(node) <= _MOST_PINNED_BYTES:
                 pinned.append(holder)

@@ -1,17 +1,17 @@
 """The signature of a graph: its structure, without buffers or scalars. Plans are cached by it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from uopc.engine.dynamic import hint_for
+from uopc.engine.dynamic import MAX_SIZE, hint_for
 from uopc.engine.rounding import stale_results, tensors_to_pin
 from uopc.engine.storage import Storage, nbytes_of
+from uopc.engine.table import HostFunction
 from uopc.ir import dag
 from uopc.ir.ops import Check, Ops, Slot, Var
-from uopc.ir.symbolic import as_uop, variables_in
+from uopc.ir.symbolic import as_uop, variable, variables_in
 from uopc.ir.uop import Shape, UOp, toposort
 
-HostFunction = Callable[[Any, Any], None]  # Reads one array of bytes, and fills another.
 _Leaf = TypeVar("_Leaf")
 
 
@@ -49,6 +49,31 @@ class Repeat(NamedTuple, Generic[_Leaf]):
     flag: _Leaf  # A bool that the graph overwrites. If it is false, the run ends.
 
 
+class TracedGraph(NamedTuple):
+    """Computes `results` into new memory, and each value of `writes` over its key, a tracer.
+
+    A tracer is a BUFFER without memory. The graph's other BUFFERs are constants. It runs on
+    `device`, and then copies each result whose entry in `result_devices` is another one.
+    """
+
+    results: Sequence[UOp]
+    result_devices: Sequence[str]
+    writes: Mapping[UOp, UOp]
+    device: str
+    host_calls: Sequence[HostCall]
+    bound: Mapping[UOp, UOp]  # As for `GraphSignature`.
+    repeat: Repeat[UOp] | None
+
+    @property
+    def outputs(self) -> list[UOp]:
+        return [*(call.sent for call in self.host_calls), *self.results, *self.writes.values()]
+
+    def signature(self, outputs: Sequence[UOp]) -> "GraphSignature":
+        """With `outputs` in place of its own, which have the same values."""
+        overwritten = [*[None] * (len(outputs) - len(self.writes)), *self.writes]
+        return GraphSignature(outputs, overwritten, None, self.host_calls, self.bound, self.repeat)
+
+
 class Resized(NamedTuple):
     """What a `SizePattern` makes of one node."""
 
@@ -56,7 +81,16 @@ class Resized(NamedTuple):
     value: Any  # If set, a PAD's offsets, a VAR's upper bound, or what replaces a CONST.
 
 
-def _unknown_inputs(node: UOp) -> tuple[UOp, ...]:
+class PlanForm(NamedTuple):
+    """What decides a plan's kernels, besides its graph and the settings."""
+
+    hints: Sequence[int]
+    resized: Sequence[Resized] = ()  # By node id. The rest is set only by a `SizePattern`.
+    sizes: int = 0  # How many scalars it adds.
+    description: object = None  # If set, it stands for the signature's key on disk.
+
+
+def inputs_to_compute(node: UOp) -> tuple[UOp, ...]:
     if node.memo is not None and node.memo.known is not None:
         return (node.memo.known,)
     return node.inputs
@@ -64,7 +98,7 @@ def _unknown_inputs(node: UOp) -> tuple[UOp, ...]:
 
 def reachable(outputs: Sequence[UOp]) -> list[UOp]:
     """The nodes needed to compute `outputs`, in order. A known value needs only its BUFFER."""
-    while stale := stale_results(nodes := toposort(outputs, _unknown_inputs)):
+    while stale := stale_results(nodes := toposort(outputs, inputs_to_compute)):
         for node in stale:
             node.memo.known = node.memo.roundings = None
     return nodes
@@ -127,13 +161,26 @@ class GraphSignature:
         steps = (*self.host_calls, self.repeat) if repeat else self.host_calls
         self.key = tuple(entries), tuple([ids[n] for n in outputs]), self.replaces, steps
 
+    def portable_key(self) -> tuple[object, ...]:
+        """The `key`, in a form that prints alike in every process."""
+        calls = [call._replace(function=call.function and True) for call in self.host_calls]  # type: ignore[arg-type]
+        return *self.key[:3], calls, self.repeat
+
     def nodes_by_id(self) -> list[UOp]:
         nodes: dict[int, UOp] = {}
         for node, node_id in self.node_ids.items():
             nodes.setdefault(node_id, node)
         return list(nodes.values())
 
-    def abstract(self, resized: Sequence[Resized] = ()) -> tuple[list[UOp], list[UOp]]:
+    def hints(self) -> tuple[int, ...]:
+        """For each scalar, the value that heuristics assume. They are no part of the `key`."""
+        sizes = {size for node in self.node_ids for size in node.inputs[len(node.src) :]}
+        in_sizes = set(variables_in(sizes))
+        return tuple([self._hint_for(x) if x in in_sizes else x.arg.hint for x in self.scalars])
+
+    def abstract(
+        self, hints: Sequence[int], resized: Sequence[Resized] = ()
+    ) -> tuple[list[UOp], list[UOp]]:
         """The graph over PARAMs and unbound VARs, which are numbered by their slot in the table.
 
         Returns its nodes by id, and its leaves by slot. A pattern's `resized` makes it symbolic.
@@ -141,7 +188,6 @@ class GraphSignature:
         nodes, leaves = self.nodes_by_id(), self.buffers + self.scalars
         slots = {node: slot for slot, node in enumerate(leaves)}
         checks = {node: number for number, node in enumerate(self.checks)}
-        sizes = set(variables_in({size for node in nodes for size in node.inputs[len(node.src) :]}))
         done: list[UOp] = []
         for node_id, node in enumerate(nodes):
             op, arg, src = node.op, node.arg, tuple([done[self.node_ids[s]] for s in node.src])
@@ -153,7 +199,7 @@ class GraphSignature:
             if op is Ops.BUFFER:
                 op, arg = Ops.PARAM, Slot(slots[node])
             elif op is Ops.VAR:
-                hint = self._hint_for(node) if node in sizes else arg.hint
+                hint = hints[slots[node] - len(self.buffers)]
                 arg = Var(str(slots[node]), arg.low, value or arg.high, None, hint)
             elif op is Ops.CHECK:
                 arg = Check("", checks[node])
@@ -195,6 +241,11 @@ def _worth_keeping(nodes: Sequence[UOp], targets: list[Storage], device: str) ->
             if node.memo is not None and (holder := node.memo.holder(node, device)):
                 kept[holder] = None
     return list(kept)[len(targets) :]
+
+
+def varying_size(name: str, value: int, low: int = 1, high: int = MAX_SIZE) -> UOp:
+    """An unbound variable for an axis that has `value` now."""
+    return variable(name, low, high, min(hint_for(value), high))
 
 
 def bits_of(scalar: UOp) -> int:

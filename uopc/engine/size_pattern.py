@@ -12,9 +12,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from uopc.dtype import INDEX, dtypes, to_bits
-from uopc.engine.dynamic import MAX_SIZE, varying_size
-from uopc.engine.signature import GraphSignature, Resized
-from uopc.engine.size_formulas import size_evaluator
+from uopc.engine.dynamic import MAX_SIZE
+from uopc.engine.signature import GraphSignature, PlanForm, Resized, varying_size
+from uopc.engine.size_formulas import formula_of, size_evaluator
 from uopc.ir import symbolic as sym
 from uopc.ir.ops import Ops, Var
 from uopc.ir.uop import Dim, UOp
@@ -44,7 +44,7 @@ def _map_numbers(node: UOp, size: Callable[[int], Any], other: Callable[[int], A
     return Resized(mapped(node.shape), value)
 
 
-def split_off_numbers(signature: GraphSignature) -> tuple[Hashable, Numbers, Numbers]:
+def split_off_numbers(signature: GraphSignature) -> tuple[tuple[Hashable, ...], Numbers, Numbers]:
     """The skeleton, the sizes, and the other numbers."""
     sizes: list[int] = []
     others: list[int] = []
@@ -83,14 +83,20 @@ class SizePattern:
         self._constants: list[int] = []  # The positions of the constants that became scalars.
 
         each_expression, positions = iter(expressions), iter(range(len(others)))
-        self.resized: list[Resized] = []  # By node id.
+        resized: list[Resized] = []  # By node id.
         for node in nodes:
             shape, value = _map_numbers(
                 node, lambda _: next(each_expression), lambda _: [next(positions)]
             )
             if isinstance(value, list):
                 value = self._generalised(node, value[0], slot + len(variables))
-            self.resized.append(Resized(shape, value))
+            resized.append(Resized(shape, value))
+        skeleton, _, _ = split_off_numbers(signature)
+        numbers = [*map(formula_of, expressions)], self._fixed_others, self._constants
+        hints = [variable.arg.hint for variable in variables.values()]
+        description = skeleton[0], signature.portable_key()[1:], numbers, hints
+        scalars = len(variables) + len(self._constants)
+        self.form = PlanForm(signature.hints(), resized, scalars, description)
 
     def _generalised(self, node: UOp, position: int, first_slot: int) -> Any:
         if position in self._fixed_others:

@@ -23,17 +23,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from uopc.dtype import DType
+from uopc.engine.locks import CLAIMS, wait_for_memory
 from uopc.errors import JitError
 from uopc.ir.ops import Ops
 from uopc.ir.symbolic import evaluate, product
 from uopc.ir.uop import Dim, Shape, UOp, is_fixed
 from uopc.runtime.devices import MEMORY, AnyMemory, bytes_in_use, copy_to
 from uopc.runtime.interrupts import interrupts_deferred
-from uopc.util.forks import hold_across_forks
-
-# Held while anything is planned, run or written. Building a graph needs no lock.
-LOCK = threading.RLock()
-hold_across_forks(LOCK)
 
 _BUFFER = Ops.BUFFER
 _NO_RANGES: frozenset[UOp] = frozenset()
@@ -45,10 +41,12 @@ SMALL_FRACTION = 8  # A value this many times smaller is worth computing, to fre
 class Version:
     """The argument of a BUFFER. Its contents never change, though they may move."""
 
-    __slots__ = ("memory",)
+    __slots__ = ("identity", "memory")
 
     def __init__(self, memory: AnyMemory | None) -> None:
         self.memory = memory  # None for a tracer.
+        # Names the contents, for hoisting. A string does so in every process.
+        self.identity: object = None
 
     def __repr__(self) -> str:
         return "Version()"
@@ -92,6 +90,8 @@ def memory_of(node: UOp) -> AnyMemory:
             "this tensor has no data: it comes from a trace that failed, or from inside a loop "
             "that did not return it, or memory ran out while its old value was being saved"
         )
+    if CLAIMS:
+        wait_for_memory([memory])
     return memory
 
 
@@ -198,9 +198,9 @@ class Storage:
         return alias
 
     def write(self, value: UOp) -> None:
-        if _thread.undo is not None:
-            _thread.undo.setdefault(self, len(self.undo_log))
-        if value.checked or _thread.undo is not None:
+        if this_thread.undo is not None:
+            this_thread.undo.setdefault(self, len(self.undo_log))
+        if value.checked or this_thread.undo is not None:
             self.undo_log += (self.value,)
         self.value = value
         self._become_holder(value)
@@ -227,6 +227,8 @@ class DeviceFollowingStorage(Storage):
 
 def make_writable(storages: Sequence[Storage]) -> None:
     """Call before overwriting their memory. Graphs that read the present version get a copy."""
+    if CLAIMS:
+        wait_for_memory((), [storage.memory for storage in storages])
     with interrupts_deferred():
         for storage in storages:
             replaced, storage.may_be_aliased = storage.commit(storage.memory), False
@@ -260,15 +262,15 @@ class _ThreadWrites(threading.local):
         self.undo: dict[Storage, int] | None = None
 
 
-_thread = _ThreadWrites()
+this_thread = _ThreadWrites()
 
 
 def all_or_nothing(action: Callable[[], object]) -> None:
     """If `action` raises, those of its writes that are still pending do not happen."""
-    outer = _thread.undo
+    outer = this_thread.undo
     undo: dict[Storage, int] = {}
     try:
-        _thread.undo = undo
+        this_thread.undo = undo
         action()
     except BaseException:
         for storage, index in undo.items():
@@ -277,26 +279,26 @@ def all_or_nothing(action: Callable[[], object]) -> None:
                 storage.note_change()
         raise
     finally:
-        _thread.undo = outer
+        this_thread.undo = outer
 
 
 def run_with_next_realize(storage: Storage) -> None:
     """Queues a pending write, so that a chain of writes cannot grow and keep its inputs alive."""
-    pending, key = _thread.pending, id(storage)
+    pending, key = this_thread.pending, id(storage)
     pending[key] = weakref.ref(storage, lambda _: pending.pop(key, None))
 
 
 def may_realize_early() -> bool:
     """Whether a `realize` now could neither raise a write's error nor prevent an undo."""
-    return _thread.undo is None and not any(x.value.checked for x in pending_writes())
+    return this_thread.undo is None and not any(x.value.checked for x in pending_writes())
 
 
 def pending_writes() -> list[Storage]:
-    return [storage for ref in list(_thread.pending.values()) if (storage := ref()) is not None]
+    return [storage for ref in list(this_thread.pending.values()) if (storage := ref()) is not None]
 
 
 def take_pending_writes() -> Sequence[Storage]:
-    if not (pending := _thread.pending):
+    if not (pending := this_thread.pending):
         return ()
     storages = pending_writes()
     pending.clear()

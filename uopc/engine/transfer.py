@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uopc.dtype import DType, storage_type
-from uopc.engine.storage import LOCK, Storage, buffer, memo
+from uopc.engine.locks import LOCK
+from uopc.engine.storage import Storage, buffer, memo, memory_of
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
 from uopc.runtime.cpu.memory import Memory
@@ -32,8 +33,8 @@ def transferred(value: UOp, source: str, destination: str) -> UOp:
     """`value` on another device. If it is in memory, it is copied now, to a new BUFFER."""
     if value.op is Ops.BUFFER:
         with LOCK:
-            if (memory := value.arg.memory) is not None:
-                return buffer(copy_to(destination, memory), value.shape, value.dtype)
+            if value.arg.memory is not None:
+                return buffer(copy_to(destination, memory_of(value)), value.shape, value.dtype)
     root = value
     while root.op in (Ops.EXPAND, Ops.RESHAPE):
         root = root.source
@@ -55,6 +56,15 @@ def buffer_from_file(
     if file.readinto(memory.array(np.dtype(np.uint8), size).data) != size:
         raise OSError(f"{file.name} ends too early")
     return buffer(on(device, memory), shape, dtype)
+
+
+def buffer_of_mapped(
+    memory: Memory, identity: str | None, shape: tuple[int, ...], dtype: DType, device: str
+) -> UOp:
+    """A BUFFER of a mapped file's bytes, which `identity` names in every process."""
+    node = buffer(on(device, memory), shape, dtype)
+    node.arg.identity = identity if device == "CPU" else None
+    return node
 
 
 def buffer_of_foreign(address: int, count: int, dtype: DType) -> UOp:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from uopc.graph.calls import check_call, makes_params
 from uopc.graph.dims import size_factors
 from uopc.graph.records import Input, Node, Param, Parts
 from uopc.graph.registry import Op, op_for, output_count
+from uopc.graph.serialize import to_json
 
 MAX_CALL_DEPTH = 48
 T = TypeVar("T")
@@ -31,6 +33,12 @@ class CheckedGraph(NamedTuple):
 
     def inputs_by_name(self, values: Sequence[Any]) -> dict[str, Any]:
         return {spec.name: value for spec, value in zip(self.inputs, values, strict=True)}
+
+    def digest(self) -> str:
+        """Of all but the graphs that it calls, and the code of its ops."""
+        nodes = [node for node, _ in self.steps]
+        parts = Parts(list(self.inputs), list(self.params), nodes, dict(self.outputs))
+        return hashlib.sha256(to_json({}, {self.name: parts}).encode()).hexdigest()
 
     def mentions(self, dim: str) -> bool:
         """Whether a shape or an attribute names this dimension, or a user's op could ask for it."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from uopc import settings
 from uopc.dtype import DTypeLike, dtypes
-from uopc.engine.storage import LOCK
+from uopc.engine.locks import LOCK
 from uopc.errors import GraphError
 from uopc.graph.check import CheckedGraph
 from uopc.graph.dims import bind, names_in
@@ -101,9 +101,10 @@ class Executor:
         named = dict(zip(interp.graph.outputs, outputs, strict=True))
         return Result(named, _Intermediates(interp.graph, rerun))
 
-    def _outputs(self, graph: str, inputs: Mapping[str, Any]) -> list[Any]:
-        """A run that keeps nothing for `Result.values`."""
+    def _outputs(self, graph: str, inputs: Mapping[str, Any], on_trace: Any = None) -> list[Any]:
+        """A run that keeps nothing for `Result.values`. `on_trace` is that of `jit`."""
         interp, values, decided = self._prepare(graph, inputs)
+        self._compiled[graph].on_trace = on_trace
         with settings.Context(TRAINING=self.config.training):
             return self._compiled[graph].run(interp, values, decided, self.config.varying)
 

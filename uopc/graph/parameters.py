@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from uopc.dtype import DType, dtypes, promote
-from uopc.engine.storage import LOCK
+from uopc.engine.locks import LOCK
 from uopc.errors import GraphError, UopcError
 from uopc.graph.records import Param
 from uopc.tensor import Tensor, no_grad

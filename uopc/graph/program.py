@@ -233,12 +233,16 @@ class Program:
         except ValueError as error:
             raise GraphError(str(error)) from None
         try:
-            dims, graphs = serialize.parse(document)
-            program = Program(dims)
-            for name, parts in graphs.items():
-                program.graph(name)._add_parts(parts)
+            return Program._from_document(document)
         except GraphError as error:
             raise GraphError(f"cannot read {path}: {error}") from None
+
+    @staticmethod
+    def _from_document(document: dict[str, Any]) -> Program:
+        dims, graphs = serialize.parse(document)
+        program = Program(dims)
+        for name, parts in graphs.items():
+            program.graph(name)._add_parts(parts)
         return program
 
     def __eq__(self, other: object) -> bool:

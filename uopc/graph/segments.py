@@ -72,7 +72,8 @@ class _SegmentJit(splittable_jit[..., dict[str, Any]]):
 class CompiledGraph:
     def __init__(self, interp: Interpreter) -> None:
         self._interp, self._graph = interp, interp.graph  # Each run brings its own dims and dtype.
-        self._splits: set[int] = set()  # The steps that read values.
+        self.splits: set[int] = set()  # The steps that read values.
+        self.on_trace: Any = None  # That of `jit`, while the graph runs as one plan.
         self._plans: dict[tuple[int, int], _SegmentJit] = {}
         steps, outputs = self._graph.steps, self._graph.outputs.values()
         self._end = len(steps)
@@ -89,11 +90,11 @@ class CompiledGraph:
         """Returns the outputs. Only the dimensions that the inputs `decided` may turn symbolic."""
         start, values = 0, self._graph.inputs_by_name(inputs)
         while True:
-            stop = min((number for number in self._splits if number >= start), default=self._end)
+            stop = min((number for number in self.splits if number >= start), default=self._end)
             try:
                 values = self._run_segment(range(start, stop), interp, values, decided, varying)
             except ReadsAValueError as error:
-                self._splits.add(error.number)
+                self.splits.add(error.number)
                 continue
             if stop == self._end:
                 return list(values.values())
@@ -111,6 +112,7 @@ class CompiledGraph:
         if (plan := self._plans.get(key := (steps.start, steps.stop))) is None:
             plan = self._plans[key] = _SegmentJit(functools.partial(self._trace, steps))
             plan.name = f"graph {self._graph.name!r}" + f" from step {key[0]}" * bool(key[0])
+        plan._on_trace = None if self.splits else self.on_trace
         plan.varying, plan.inputs = varying, self._graph.inputs
         given = {name: _Sizes.of(value, SizeArgument) for name, value in values.items()}
         sizes = {name: SizeArgument(interp.dims[name]) for name in decided}

@@ -6,6 +6,9 @@ The second also picks its token, and repeats itself, so that one native call mak
 """
 
 import contextlib
+import functools
+import math
+import mmap
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, cast
 
@@ -17,9 +20,10 @@ from uopc.dtype import dtypes
 from uopc.engine.storage import nbytes_of
 from uopc.graph import Executor
 from uopc.ir.uop import Dim, UOp, upper
+from uopc.runtime.cpu.memory import MappedMemory
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.autograd.tape import mode
-from uopc.tensor.jit import unguarded_jit
+from uopc.tensor.jit.saving import stored_jit
 
 _CHUNK = 256  # The most tokens of a prompt that go through in one call.
 _MAX_IDLE = 2  # The states that a pool keeps between generations.
@@ -41,6 +45,15 @@ class _Rows(NamedTuple):
         return self.is_end.unsqueeze(1)._gather(tokens, 0)
 
 
+def _untouched_zeros(shape: tuple[int, ...]) -> Tensor:
+    """The system supplies its pages as they are written, so a short text takes few."""
+    nbytes = math.prod(shape) * dtypes.float32.itemsize
+    memory = MappedMemory(mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE), 0, nbytes)
+    tensor = Tensor._from_mapped(memory, None, shape, dtypes.float32)
+    tensor.requires_grad = False
+    return tensor
+
+
 class DecodeState:
     """Every layer's KV cache for one batch. Shorter prompts are padded on the left."""
 
@@ -53,15 +66,23 @@ class DecodeState:
         weights = {x._storage: nbytes_of(x.uop) for x in executor.all_params()}
         self._most_steps = min(-(-_BYTES_PER_CALL // max(sum(weights.values()), 1)), _MAX_STEPS)
         self._count = prompt_length("count", 1, self._chunk)
-        self._padding = Tensor.zeros(batch, dtype=dtypes.int32).contiguous().realize()
+        self._padding = Tensor(np.zeros(batch, np.int32))
         self._buffers = {}
         for name, declared in executor.program.graphs["step"].inputs.items():
             if declared.shape is not None and "Filled" in declared.shape:
                 _, heads, _, depth = cast(Sequence[int], declared.shape)
-                zeros = np.zeros((batch, heads, capacity, depth), np.float32)
-                self._buffers[name] = Tensor(zeros, requires_grad=False)
-        self._run_chunk = unguarded_jit(self._trace_chunk)
-        self._run_steps = unguarded_jit(self._trace_step)
+                self._buffers[name] = _untouched_zeros((batch, heads, capacity, depth))
+        state = executor.named_params() | self._buffers | {"padding": self._padding}
+        self._run_chunk, self._run_steps = (
+            stored_jit(function, functools.partial(self._identity, function.__name__), state)
+            for function in (self._trace_chunk, self._trace_step)
+        )
+
+    def _identity(self, function: str) -> object:
+        graph = self._executor._graphs["step"]
+        if graph.callees or not all(op.is_built_in for _, op in graph.steps):
+            return None  # The user's own ops may do something else in another process.
+        return function, graph.digest(), self._executor.config, self._most_steps, self.capacity
 
     def _logits(self, ids: Tensor, start: Dim, count: Dim) -> Tensor:
         filled = (None, None, (0, start + count), None)
@@ -101,11 +122,11 @@ class DecodeState:
             count, chunk = min(self._chunk, longest - start), ids[:, start : start + self._chunk]
             self._require_room(count)
             with no_grad():
-                results = self._run_chunk(
+                logits, greedy = self._run_chunk(
                     Tensor(chunk), self._start.bind(start), self._count.bind(count)
                 )
             self.length += count
-        return results
+        return logits, greedy
 
     def generate(
         self, prompts: Sequence[Sequence[int]], count: int, sampler: Sampler,

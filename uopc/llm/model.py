@@ -74,7 +74,9 @@ def load(
         require_number("capacity", capacity, numbers.Integral, 1, most)
     weights = Weights(source, architecture, wanted, quantize)
     ir = DecoderIR.from_config(architecture.config) if ir is None else ir
-    return Model(source, Runner(ir, weights), capacity)
+    runner = Runner(ir, weights)
+    weights.store()
+    return Model(source, runner, capacity)
 
 
 class Model:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from uopc.dtype import DType
 from uopc.llm.architecture import Architecture, Module
 from uopc.llm.checkpoint import Checkpoint
+from uopc.llm.mapped_weights import MappedWeights
 from uopc.llm.quantize import quantize
 from uopc.tensor import Tensor
 
@@ -15,6 +16,12 @@ _BUFFERS = re.compile(r".*(\.rotary_emb\.inv_freq|\.attn\.bias|\.attn\.masked_bi
 
 def _listed(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def _as_weight(tensor: Tensor) -> Tensor:
+    """It owns its memory, and is no view: so is a mapped one."""
+    tensor.realize().requires_grad = False
+    return tensor
 
 
 class Weights:
@@ -37,6 +44,8 @@ class Weights:
         self._check(source.name)
         self.tensors: dict[str, Tensor] = {}  # Those that have been read so far.
         self._parts: dict[str, list[str]] = {}
+        self._mapped = MappedWeights(self.stored.values(), dtype, quantization, self._modules)
+        self._has_read_the_file = False
 
     def _tie(self, embedding: str) -> bool:
         """Whether the head can share the embedding: not if the file has both, and they differ."""
@@ -62,16 +71,22 @@ class Weights:
     def parts_of(self, name: str) -> list[str]:
         """The keys in `tensors` that hold a weight: its name, or if quantised, numbered parts."""
         if name not in self._parts:
-            parts = self._read(name, self._modules[name])
+            parts = self._mapped.find(name) or self._read(name, self._modules[name])
             self.tensors |= parts
             self._parts[name] = list(parts)
         return self._parts[name]
 
+    def store(self) -> None:
+        """Once all have been read, puts them in the cache for later processes."""
+        if self._has_read_the_file and self._parts.keys() == self._modules.keys():
+            parts = self._parts.items()
+            self._mapped.store({name: {k: self.tensors[k] for k in keys} for name, keys in parts})
+
     def _read(self, name: str, module: Module) -> dict[str, Tensor]:
-        tensor = self.stored[name].read()
+        tensor, self._has_read_the_file = self._mapped.read(self.stored[name]), True
         if self._quantization is None or tensor.ndim != 2 or module == self.architecture.positions:
-            return {name: tensor.cast(self._dtype or tensor.dtype).detach().realize()}
+            return {name: _as_weight(tensor.cast(self._dtype or tensor.dtype))}
         # In int4, these two alone would cost as much accuracy as all the layers.
         kind = "int8" if module in (self.architecture.embedding, self.head) else self._quantization
         parts = quantize(tensor.T if module.is_transposed else tensor, kind)
-        return {f"{name}.{n}": part.detach().contiguous().realize() for n, part in enumerate(parts)}
+        return {f"{name}.{n}": _as_weight(part.detach().clone()) for n, part in enumerate(parts)}

@@ -1,20 +1,23 @@
 """Runs ONNX models. `from uopc import onnx` can stand in for `import onnxruntime`.
 
-`loading/` translates a model into a `uopc.graph.Program`, which `session.py` runs on an Executor.
+`loading/` translates a model into a `uopc.graph.Program`, which `runner.py` runs on an Executor.
+The cache keeps both the Program (`stored_model.py`) and its traces (`saved_runs.py`), so a later
+`InferenceSession` of the same file needs neither the package onnx nor most of uopc.
+
 Each version of an operator is a function of tensors in `ops/`, which `registry.py` registers as an
 op of Programs. Shapes and other small values stay in NumPy (`values.py`), so that arithmetic on
 them compiles nothing (`shape_fold.py`). `decoder/` keeps a language model's KV cache between runs.
 """
 
+import importlib
 from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 if find_spec("onnx") is None:
     raise ImportError(
         "ONNX models need the package onnx: run pip install '.[onnx]' in a clone of uopc"
     )
 
-from uopc.onnx import backend
-from uopc.onnx.decoder import Decoder
 from uopc.onnx.options import (
     ExecutionMode,
     GraphOptimizationLevel,
@@ -24,14 +27,25 @@ from uopc.onnx.options import (
 )
 from uopc.onnx.session import InferenceSession, load
 
+if TYPE_CHECKING:
+    from uopc.onnx import backend
+    from uopc.onnx.decoder import Decoder
+else:
+
+    def __getattr__(name: str) -> Any:
+        """These two import the compiler, which a session that is in the cache does not need."""
+        if name == "Decoder":
+            return importlib.import_module("uopc.onnx.decoder").Decoder
+        if name == "backend":
+            return importlib.import_module("uopc.onnx.backend")
+        raise AttributeError(f"module 'uopc.onnx' has no attribute {name!r}")
+
+
 __all__ = [
-    "Decoder",
-    "ExecutionMode",
-    "GraphOptimizationLevel",
-    "InferenceSession",
-    "RunOptions",
-    "SessionOptions",
-    "backend",
-    "get_available_providers",
-    "load",
-]
+    "Decoder", "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "RunOptions",
+    "SessionOptions", "backend", "get_available_providers", "load",
+]  # fmt: skip
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

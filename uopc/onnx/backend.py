@@ -10,9 +10,9 @@ from onnx.backend.base import BackendRep, namedtupledict
 from uopc.errors import DeviceError, GraphError
 from uopc.onnx import options
 from uopc.onnx.elements import element_for
-from uopc.onnx.loading.reader import ModelSource
 from uopc.onnx.loading.schemas import NEWEST_OPSET
 from uopc.onnx.session import InferenceSession
+from uopc.onnx.source import ModelSource
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -1,11 +1,12 @@
 """ONNX's element types, which are numbers, and the dtypes that hold them."""
 
+import re
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, TypeProto, helper
 
 from uopc.dtype import DType, dtypes, to_dtype
+from uopc.onnx.native import TensorProto, TypeProto
 
 # A narrow type, such as int4 or float8, is held exactly in a wider dtype: its carrier.
 _CARRIERS = {"int": dtypes.int8, "uint": dtypes.uint8, "float": dtypes.float32}
@@ -14,6 +15,12 @@ _UNSUPPORTED = frozenset({TensorProto.STRING, TensorProto.COMPLEX64, TensorProto
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 FP16_OR_BF16 = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
 _NAMES: dict[int, str] = {number: name.lower() for name, number in TensorProto.DataType.items()}
+_NUMPY_TYPES = {  # Those that need no other package.
+    element: np.dtype("float32" if name == "float" else name)
+    for element, name in _NAMES.items()
+    if re.fullmatch(r"float|double|float16|bool|u?int(8|16|32|64)", name)
+}
+_ELEMENTS = {kind.name: element for element, kind in _NUMPY_TYPES.items()}
 
 
 def name_of(element: int) -> str:
@@ -29,6 +36,10 @@ def numpy_type(element: int) -> np.dtype[Any]:
     """The type of the arrays that users pass and get."""
     if not is_supported(element):
         raise ValueError(f"the element type {name_of(element)} is not supported")
+    if element in _NUMPY_TYPES:
+        return _NUMPY_TYPES[element]
+    from onnx import helper  # It is slow to import.
+
     return np.dtype(helper.tensor_dtype_to_np_dtype(element))
 
 
@@ -50,6 +61,10 @@ def dtype_or(element: int, default: DType) -> DType:
 
 
 def element_for(dtype: DType | np.dtype[Any]) -> int:
+    if dtype.name in _ELEMENTS:
+        return _ELEMENTS[dtype.name]
+    from onnx import helper
+
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype.name)))
 
 

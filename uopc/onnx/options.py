@@ -11,7 +11,7 @@ from typing import Any
 
 from uopc import settings
 from uopc.errors import DeviceError
-from uopc.tensor import Tensor
+from uopc.runtime.devices import MEMORY
 from uopc.util.warn import suggestion, warn
 
 _DEVICES = {"CUDAExecutionProvider": "CUDA", "CPUExecutionProvider": "CPU"}
@@ -106,7 +106,7 @@ def get_available_providers() -> list[str]:
 
 def _is_available(device: str) -> bool:
     try:
-        Tensor.empty(1, device=device)
+        MEMORY[device](1)
     except DeviceError:
         return False
     return True

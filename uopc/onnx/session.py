@@ -1,48 +1,37 @@
 """`InferenceSession`, as in onnxruntime, and `load`, which gives a model that can be trained."""
 
-import copy
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx import TypeProto, ValueInfoProto
 
 from uopc import settings
+from uopc.engine.observe.recorder import RECORDERS
 from uopc.errors import GraphError
-from uopc.graph import Executor, Input, RuntimeConfig
-from uopc.graph.inputs import Unchecked
-from uopc.onnx import options
-from uopc.onnx.elements import element_of, name_of, numpy_type, widened
-from uopc.onnx.loading.const_fold import fold_constants
-from uopc.onnx.loading.importer import MAIN, import_model
-from uopc.onnx.loading.protos import initializers_of
-from uopc.onnx.loading.reader import ModelSource, read_model
-from uopc.tensor import Tensor, no_grad
+from uopc.onnx import options, stored_model
+from uopc.onnx.interface import ModelMetadata as ModelMetadata
+from uopc.onnx.interface import NodeArg as NodeArg
+from uopc.onnx.interface import ValueInfo
+from uopc.onnx.saved_runs import SavedRuns
+from uopc.onnx.source import ModelSource, Source
 
-_IR_WITH_OVERRIDES = 4  # Before this version of the format, every initializer had to be an input.
-
-
-class NodeArg(NamedTuple):
-    """An input or an output. A size is a number, a name or None."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-class ModelMetadata(NamedTuple):
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
+if TYPE_CHECKING:
+    from uopc.graph import Executor, RuntimeConfig
+    from uopc.onnx.runner import Runner
 
 
 def load(source: ModelSource, config: RuntimeConfig | None = None) -> Executor:
     """The model as a Program with the graph "forward", whose float weights have gradients."""
-    program, weights = import_model(read_model(source), trainable=True)
+    from uopc.graph import Executor
+    from uopc.onnx.loading.importer import import_model
+    from uopc.onnx.loading.reader import read_model
+    from uopc.tensor import Tensor
+
+    program, weights = import_model(read_model(Source(source)), trainable=True)
     return Executor(program, config, params={key: Tensor(data) for key, data in weights.items()})
 
 
@@ -58,28 +47,45 @@ class InferenceSession:
         providers: Sequence[Any] | None = None, provider_options: Any = None, *,
         varying: Sequence[str] = (), **others: Any,
     ) -> None:  # fmt: skip
-        self._model, self._config = read_model(path_or_bytes), RuntimeConfig(varying=varying)
+        self._source, self._varying = Source(path_or_bytes), varying
         self._options = sess_options or options.SessionOptions()
         self._device = options.device_for(providers, provider_options)
         options.warn_unless_among("argument", others, options.KEYWORD_HINTS)
-        graph = self._model.proto.graph
-        constants = initializers_of(graph)
-        self._inputs = {i.name: i for i in graph.input if i.name not in constants}
-        may_override = self._model.proto.ir_version >= _IR_WITH_OVERRIDES
-        self._overridable = {i.name: i for i in graph.input if may_override and i.name in constants}
-        self._outputs = {info.name: info for info in graph.output}
-        self._executor = self._executor_for(())
-        self._executors: dict[frozenset[str], Executor] = {frozenset(): self._executor}
-        self._renamed: dict[tuple[Executor, tuple[Input, ...]], Executor] = {}
+        self._digest = digest = self._source.digest()
+        self._stored = None if digest is None else stored_model.find(self._source, digest)
+        self._made_runner: Runner | None = None
+        self._saved: dict[settings.Settings, SavedRuns] = {}
+        self._lock = threading.RLock()  # Held by the runs that no saved call serves.
+        self._interface = (self._stored or self._runner).interface
+        named = {size for info in self._interface.inputs for size in info.sizes}
+        if not (isinstance(varying, list | tuple) and all(x in named for x in map(str, varying))):
+            self._interface = self._runner.interface  # Its Executor says what is wrong.
+        self._outputs = {info.name: info for info in self._interface.outputs}
+        inputs_and_outputs = *self._interface.inputs, *self._interface.outputs
+        self._may_be_saved = self._device == "CPU" and all(map(_is_plain, inputs_and_outputs))
+
+    @property
+    def _runner(self) -> Runner:
+        with self._lock, self._settings():
+            if self._made_runner is None:
+                from uopc.onnx.runner import Runner
+
+                self._made_runner = Runner(self._source, self._digest, self._stored, self._varying)
+                self._stored = self._made_runner.stored
+            return self._made_runner
+
+    @property
+    def _executor(self) -> Executor:
+        return self._runner.executor
 
     def get_inputs(self) -> list[NodeArg]:
-        return [*map(_node_arg, self._inputs.values())]
+        return [info.node_arg() for info in self._interface.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [*map(_node_arg, self._model.proto.graph.output)]
+        return [info.node_arg() for info in self._interface.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [*map(_node_arg, self._overridable.values())]
+        return [info.node_arg() for info in self._interface.overridable]
 
     def get_providers(self) -> list[str]:
         return options.providers_for(self._device)
@@ -88,103 +94,78 @@ class InferenceSession:
         return self._options
 
     def get_modelmeta(self) -> ModelMetadata:
-        model = self._model.proto
-        custom = {entry.key: entry.value for entry in model.metadata_props}
-        return ModelMetadata(
-            model.producer_name, model.graph.name, model.graph.doc_string, model.domain,
-            model.doc_string, model.model_version, custom,
-        )  # fmt: skip
+        metadata = self._interface.metadata
+        return metadata._replace(custom_metadata_map=dict(metadata.custom_metadata_map))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any],
         run_options: options.RunOptions | None = None,
     ) -> list[Any]:  # fmt: skip
         """The named outputs, or all. A sequence is a list, and an empty optional is None."""
-        names = output_names or [info.name for info in self._model.proto.graph.output]
+        names = output_names or [info.name for info in self._interface.outputs]
         if isinstance(names, str) or not isinstance(input_feed, Mapping):
             raise TypeError("run: expected a list of the outputs' names, and a dict of the inputs")
         if unknown := [name for name in names if name not in self._outputs]:
             raise GraphError(f"there is no output {unknown[0]!r}: there are {list(self._outputs)}")
-        fed = frozenset(input_feed.keys() & self._overridable.keys())
-        if fed not in self._executors:
-            self._executors[fed] = self._executor_for(fed)
-        with no_grad(), self._settings():
-            feeds = self._feeds(input_feed)
-            values = self._unaliased(self._executors[fed], feeds)._outputs(MAIN, feeds)
-            results = dict(zip(self._outputs, values, strict=True))
-            return [_fetch(results[name], element_of(self._outputs[name].type)) for name in names]
+        feeds = self._interface.checked_feeds(input_feed)
+        with self._settings():
+            results = self._results(feeds)
+            return [_fetch(results[name], self._outputs[name]) for name in names]
+
+    def _results(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        """By name, as arrays, or as tensors and lists of them."""
+        saved = self._saved_runs() if len(feeds) == len(self._interface.inputs) else None
+        if saved is None:
+            return self._runner.run(feeds, None)
+        is_observed = RECORDERS or settings.local.watched  # That takes the graph.
+        if is_observed or (arrays := saved.run(feeds)) is None:
+            with self._lock:
+                arrays = None
+                if not is_observed and self._made_runner is None:
+                    arrays = saved.run(feeds) or saved.run_from_the_cache(feeds)
+                if arrays is None and saved.is_complete:
+                    return self._run_and_save(saved, feeds)
+        if arrays is None:
+            return self._runner.run(feeds, None)
+        return dict(zip(self._outputs, arrays, strict=True))
+
+    def _saved_runs(self) -> SavedRuns | None:
+        if self._stored is None or not self._may_be_saved:
+            return None
+        if (now := settings.local.for_traces) not in self._saved:
+            new = SavedRuns(self._stored.identity, self._interface, sorted(self._varying))
+            self._saved.setdefault(now, new)
+        return self._saved[now]
+
+    def _run_and_save(self, saved: SavedRuns, feeds: dict[str, Any]) -> dict[str, Any]:
+        from uopc.tensor.jit.saving import Traced, saved_call
+
+        runner, traces = self._runner, list[Traced]()
+        while saved.unseen:
+            with contextlib.suppress(IndexError):
+                runner.rehearse(saved.unseen[0])
+            del saved.unseen[0]
+        try:
+            results = runner.run(feeds, lambda *fields: traces.append(Traced(*fields)))
+        except BaseException:
+            saved.is_complete &= not traces
+            raise
+        if traces or not runner.is_one_plan:
+            saved.save(saved_call(traces[-1], {}) if runner.is_one_plan else None, feeds)
+        return results
 
     def _settings(self) -> settings.Context:
         threads = self._options.intra_op_num_threads
         return settings.Context(DEV=self._device, **{"THREADS": threads} if threads > 0 else {})
 
-    def _executor_for(self, fed: Collection[str]) -> Executor:
-        with no_grad(), self._settings():
-            program, params = fold_constants(*import_model(self._model, fed=fed))
-            return Executor(program, self._config, params=params)
 
-    def _unaliased(self, executor: Executor, feeds: Mapping[str, Unchecked]) -> Executor:
-        """If sizes with one name differ in these feeds, an Executor that names them apart."""
-        main, sizes, inputs = executor.program.graphs[MAIN], dict[str, list[int]](), []
-        for spec in main.inputs.values():
-            names, shape = list(spec.shape or ()), getattr(feeds[spec.name].value, "shape", ())
-            for axis, (name, size) in enumerate(zip(names, shape, strict=False)):
-                if isinstance(name, str) and (seen := sizes.setdefault(name, [size]))[0] != size:
-                    seen += [size] * (size not in seen)
-                    names[axis] = f"{name}#{seen.index(size)}"
-            inputs.append(spec._replace(shape=spec.shape and tuple(names)))
-        if all(len(seen) == 1 for seen in sizes.values()):
-            return executor
-        if (key := (executor, tuple(inputs))) not in self._renamed:
-            program, main = copy.copy(executor.program), copy.copy(main)
-            main.inputs = {spec.name: spec for spec in inputs}
-            program.graphs = program.graphs | {MAIN: main}
-            self._renamed[key] = Executor(program, self._config, params=executor.named_params())
-        return self._renamed[key]
-
-    def _feeds(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        optional = [name for name, i in self._inputs.items() if i.type.HasField("optional_type")]
-        feeds = dict.fromkeys(optional) | dict(given)
-        errors = [f"the input {name!r} is missing" for name in self._inputs if name not in feeds]
-        known = self._inputs | self._overridable
-        errors += [f"the model has no input {name!r}" for name in feeds if name not in known]
-        if errors:
-            raise GraphError(", and ".join(errors))
-        return {name: Unchecked(_feed(name, known[name].type, x)) for name, x in feeds.items()}
+def _is_plain(info: ValueInfo) -> bool:
+    """Whether it is a tensor of a type that both NumPy and uopc have."""
+    return info.type.startswith("tensor") and (not info.dtype or hasattr(np, info.dtype))
 
 
-def _feed(name: str, kind: TypeProto, value: Any) -> Any:
-    if kind.HasField("optional_type"):
-        return None if value is None else _feed(name, kind.optional_type.elem_type, value)
-    if kind.HasField("sequence_type"):
-        if not isinstance(value, list | tuple):
-            raise GraphError(f"input {name!r}: expected a list, got {type(value).__name__}")
-        return [_feed(name, kind.sequence_type.elem_type, item) for item in value]
-    wanted = numpy_type(element_of(kind))
-    try:
-        array = np.asarray(value, wanted if isinstance(value, list | tuple) else None)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise GraphError(f"input {name!r}: {error}") from None
-    if array.dtype.name != wanted.name:
-        raise GraphError(f"input {name!r}: expected {_type_name(kind)}, got {array.dtype.name}")
-    return Tensor(widened(array))
-
-
-def _fetch(value: Any, element: int) -> Any:
-    if not isinstance(value, Tensor):
-        return value and [_fetch(item, element) for item in value]
-    return value.numpy().astype(numpy_type(element) if element else value.dtype.name, copy=False)
-
-
-def _type_name(kind: TypeProto) -> str:
-    if kind.HasField("sequence_type"):
-        return f"seq({_type_name(kind.sequence_type.elem_type)})"
-    if kind.HasField("optional_type"):
-        return f"optional({_type_name(kind.optional_type.elem_type)})"
-    return f"tensor({name_of(element_of(kind))})"
-
-
-def _node_arg(info: ValueInfoProto) -> NodeArg:
-    dims = info.type.tensor_type.shape.dim
-    shape = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in dims]
-    return NodeArg(info.name, _type_name(info.type), shape)
+def _fetch(value: Any, info: ValueInfo) -> Any:
+    if value is None or isinstance(value, list):
+        return value and [_fetch(item, info) for item in value]
+    array = value if isinstance(value, np.ndarray) else value.numpy()
+    return array.astype(info.numpy_type() if info.dtype else value.dtype.name, copy=False)

@@ -73,6 +73,10 @@ class CpuParams:
 
     min_prepacked_elements: int = 1 << 12  # Of a weight that is packed once, before a plan's loop.
     low_panel_rows: int = 6  # For up to this many rows its panels are four vectors wide, not two.
+    # Of a frozen weight, which is packed once for all calls (`engine/hoist.py`).
+    min_frozen_packed_elements: int = 1 << 14  # Packing fewer in each call costs nothing.
+    min_packed_rows: int = 3  # Fewer stream it once, as it lies.
+    min_widened_rows: int = 16  # From this many, a small one may be packed in a wider type.
 
     pack_reuse: int = 2  # Packing pays if more tiles than this read the copy,
     windowed_pack_reuse: int = 4  # or than this, if the copy repeats overlapping windows.
@@ -157,6 +161,9 @@ class CpuParams:
     search_max_unrolled: int = 512  # Larger register tiles are legal, but spill and compile slowly.
     search_unroll_amounts: tuple[int, ...] = (2, 3, 4, 6, 8, 12, 16, 32, 64)
     search_tile_amounts: tuple[int, ...] = (2, 4, 8, 16, 64, 256)
+
+    def panel_vectors(self, rows: int) -> int:
+        return 4 if rows <= self.low_panel_rows else 2
 
 
 CPU = CpuParams()

@@ -6,14 +6,14 @@ from uopc.ir import dag
 from uopc.ir import symbolic as sym
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.loop import LOOP_RESULTS, folded, iterations_read, parts_of, row, stacked, varies_in
-from uopc.ir.ops import MOVEMENT, Ops
+from uopc.ir.ops import Ops
+from uopc.ir.panels import packed_operand, unbroadcast
 from uopc.ir.rewrite import Pattern, Rules, any_
 from uopc.ir.uop import UOp, is_empty
 from uopc.params.cpu import CPU
 
 _LOOPS = Rules("loops")
 rule = _LOOPS.rule
-_PANELS = "panels"
 
 
 @rule(Pattern({*LOOP_RESULTS, Ops.CARRY, Ops.ROW}, name="x"))
@@ -77,32 +77,17 @@ def rules_for_loops(vector_bytes: int | None) -> Rules:
     def pack_an_invariant_operand(reduction: UOp, terms: UOp) -> UOp | None:
         if not vector_bytes or not (matmul := matmul_in_graph(reduction)) or matmul.is_convolution:
             return None
-        for side, (columns, rows) in enumerate([matmul.free_axes, matmul.free_axes[::-1]]):
+        for side, rows in enumerate(matmul.free_axes[::-1]):
             weight, other = terms.src[side], terms.src[1 - side]
-            if len(columns) != 1 or not iterations_read(weight) < iterations_read(other):
+            if not iterations_read(weight) < iterations_read(other):
                 continue
-            is_low = sym.elements(tuple([terms.shape[n] for n in rows])) <= CPU.low_panel_rows
-            width = vector_bytes * (4 if is_low else 2) // reduction.dtype.itemsize
-            if (packed := _through_panels(weight, min(columns), width)) is not None:
+            if sym.elements(unbroadcast(weight).shape) < CPU.min_prepacked_elements:
+                continue
+            height = sym.elements(tuple([terms.shape[n] for n in rows]))
+            width = CPU.panel_vectors(height) * vector_bytes // reduction.dtype.itemsize
+            if (packed := packed_operand(matmul, side, width)) is not None:
                 factors = (other, packed) if side else (packed, other)
                 return reduction.with_inputs((factors[0] * factors[1], *reduction.inputs[1:]))
         return None
 
     return rules
-
-
-def _through_panels(weight: UOp, axis: int, width: int) -> UOp | None:
-    """The same value, read from a copy that has `width` columns side by side for each term."""
-    matrix = weight.source if weight.op is Ops.EXPAND else weight
-    array, _ = dag.peel(matrix, MOVEMENT)
-    is_packed = array.op is Ops.CONTIGUOUS and array.source.arg == _PANELS
-    size, shape = matrix.shape[axis], matrix.shape
-    if is_packed or not isinstance(size, int) or size % width:
-        return None
-    if sym.elements(shape) < CPU.min_prepacked_elements:
-        return None
-    split = dag.reshape(matrix, (*shape[:axis], size // width, width, *shape[axis + 1 :]))
-    order = [*(n for n in range(len(split.shape)) if n != axis + 1), axis + 1]
-    panels = dag.contiguous(dag.distinct(dag.permute(split, order), _PANELS))
-    restored = dag.permute(panels, [order.index(n) for n in range(len(order))])
-    return dag.expand(dag.reshape(restored, shape), weight.shape)

@@ -1,11 +1,17 @@
-"""Machine code on disk. The cache is never trusted: any fault is a miss or a skipped write."""
+"""Machine code, plans and weights on disk.
+
+The cache is never trusted: any fault is a miss or a skipped write.
+"""
 
 import contextlib
+import functools
 import hashlib
+import json
 import os
 import re
 import time
 from pathlib import Path
+from typing import Any
 
 from uopc import settings
 from uopc.util.files import DRAFTS, write_atomically
@@ -16,7 +22,27 @@ _DISK_BLOCK = 4096  # The least space that a file takes.
 _SLACK = 8  # Trimming frees 1/8 of the limit, and runs again once that much has been written.
 _OLDEST_DRAFT_SECONDS = 3600
 # The folder may be one of the user's own, so only files with such names are ever removed.
-_OWN_FILES = {"code": r"[0-9a-f]{32,64}(-[a-z]+)?", "faults": r"[0-9a-f]{12}\.json"}
+_OWN_FILES = {
+    "code": r"[0-9a-f]{32,64}(-[a-z]+)?", "weights": r"[0-9a-f]{40}",
+    "faults": r"[0-9a-f]{12}\.json",
+}  # fmt: skip
+
+
+def key_for(*parts: object) -> str:
+    """The name of an entry that follows from `parts`, as they print, under this very uopc."""
+    return hashlib.sha256(_package_digest() + repr(parts).encode()).hexdigest()[:40]
+
+
+@functools.cache
+def _package_digest() -> bytes:
+    digest = hashlib.sha256()
+    for folder, subfolders, names in os.walk(Path(__file__).parent.parent):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".pyc", ".ll")):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    digest.update(file.read())
+    return digest.digest()
 
 
 def read(key: str) -> bytes | None:
@@ -28,10 +54,24 @@ def read(key: str) -> bytes | None:
     return data if entry.startswith(_HEADER + _checksum(key, data)) else None
 
 
+def read_json(key: str) -> Any:
+    return None if (data := read(key)) is None else json.loads(data)
+
+
+def write_json(key: str, document: Any) -> None:
+    write(key, json.dumps(document, separators=(",", ":")).encode())
+
+
 def write(key: str, data: bytes) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         write_atomically(_path(key), entry := _HEADER + _checksum(key, data) + data)
         account_for(len(entry))
+
+
+def has_room_for(nbytes: int) -> bool:
+    """Whether a file is small enough to be kept, beside another such file and some code."""
+    limit = settings.current().cache_mb << 20
+    return 2 * nbytes <= limit - limit // _SLACK
 
 
 def account_for(nbytes: int) -> None:
@@ -68,7 +108,9 @@ def _trim(folder: Path, most_bytes: int) -> None:
         with contextlib.suppress(OSError):
             path.unlink(missing_ok=True)
             excess -= size
-    for path in (*folder.glob(f"code/{DRAFTS}"), *folder.glob(f"tuning/*/{DRAFTS}")):
+    for path in (
+        x for name in ("code", "weights", "tuning/*") for x in folder.glob(f"{name}/{DRAFTS}")
+    ):
         with contextlib.suppress(OSError):
             if path.stat().st_mtime < time.time() - _OLDEST_DRAFT_SECONDS:
                 path.unlink()

@@ -15,8 +15,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from uopc.dtype import DType
+from uopc.engine.locks import LOCK
 from uopc.engine.realize import realize
-from uopc.engine.storage import LOCK, MutationEpoch, Storage, run_with_next_realize
+from uopc.engine.storage import MutationEpoch, Storage, run_with_next_realize
 from uopc.engine.transfer import transferred
 from uopc.errors import DeviceError, DTypeError, GradientError, JitError, ShapeError
 from uopc.ir import dag

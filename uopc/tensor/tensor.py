@@ -11,7 +11,8 @@ import numpy as np
 from uopc import settings
 from uopc.dtype import DTypeLike, to_dtype
 from uopc.engine.lazy import explain, kernels_of
-from uopc.engine.storage import LOCK, DeviceFollowingStorage, Storage
+from uopc.engine.locks import LOCK
+from uopc.engine.storage import DeviceFollowingStorage, Storage
 from uopc.ir import symbolic
 from uopc.ir.uop import Dim, Shape, UOp
 from uopc.tensor.arguments import device_of, either_spelling

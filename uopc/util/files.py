@@ -5,19 +5,24 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 DRAFTS = f".{'[0-9a-f]' * 16}.tmp"  # What `write_atomically` leaves if it is killed.
 _DRAFT_FOLDER_PREFIX = ".uopc-saving-"
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | Iterable[bytes | memoryview]) -> None:
     """For files that can be made again: it does not wait for the disk. Makes a missing folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
-        draft.write_bytes(data)
+        if isinstance(data, bytes):
+            draft.write_bytes(data)
+        else:
+            with draft.open("wb") as file:
+                file.writelines(data)
         draft.replace(path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -90,3 +95,15 @@ def _opened(folder: Path) -> Iterator[int]:
         yield handle
     finally:
         os.close(handle)
+
+
+def stamp_of(status: os.stat_result) -> str | None:
+    """A text that changes whenever the file does.
+
+    None if the file is so new that it could change again within one tick of its clock.
+    """
+    tick = 2e9 if status.st_ctime_ns % 10**9 == 0 else 2e7
+    if time.time_ns() - status.st_ctime_ns < tick:
+        return None
+    fields = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return " ".join(map(str, fields))

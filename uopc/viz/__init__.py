@@ -6,7 +6,7 @@ Classes and drawings are named as text, so that none is imported until a noteboo
 import functools
 import pkgutil
 
-from uopc.engine.observe.format import running_shell
+from uopc.util.notebook import running_shell
 
 # A class, by the module that defines it, and the function that gives its HTML.
 DRAWINGS = {

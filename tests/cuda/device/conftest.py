@@ -4,7 +4,7 @@ import pytest
 
 from uopc import Context
 from uopc.engine import compile as engine
-from uopc.engine import plan
+from uopc.engine import planner
 from uopc.target import Target
 
 _compiled = {}  # The kernels that NVRTC has accepted, by architecture.
@@ -33,11 +33,11 @@ def default_is_the_cpu():
 @pytest.fixture(autouse=True)
 def other_architectures(request, monkeypatch):
     wanted = [item.partition(":") for item in request.config.getoption("also").split(",") if item]
-    load_all = plan.load_all
+    load_kernels = planner.load_kernels
 
-    def load_and_compile(kernels, target, on_all_ranks):
-        loaded = load_all(kernels, target, on_all_ranks)
-        for kernel in kernels if target.is_gpu else ():
+    def load_and_compile(scheduled, target):
+        loaded = load_kernels(scheduled, target)
+        for kernel, _ in scheduled if target.is_gpu else ():
             key = kernel.ast.key
             _compiled.setdefault(target.arch, set()).add(key)
             for arch, _, stride in wanted:
@@ -47,4 +47,4 @@ def other_architectures(request, monkeypatch):
                     done.add(key)
         return loaded
 
-    monkeypatch.setattr(plan, "load_all", load_and_compile)
+    monkeypatch.setattr(planner, "load_kernels", load_and_compile)

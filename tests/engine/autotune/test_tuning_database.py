@@ -11,9 +11,8 @@ from tests.engine.autotune.test_tuning import after, cache, plant, product  # no
 from tests.support.paths import FIXTURES
 from uopc import Context, Tensor, Variable, tuning
 from uopc.cli import main
-from uopc.engine import compile as compiler
 from uopc.engine.autotune import client, database
-from uopc.engine.select import opts_for
+from uopc.engine.autotune.select import opts_for
 from uopc.errors import CompileError
 from uopc.opt import Opt, OptOps, Scheduler, Target
 
@@ -83,7 +82,7 @@ def test_each_version_of_the_compiler_checks_an_entry_once(monkeypatch):
     monkeypatch.setattr(client.WorkerMeasurer, "measure", lambda *a: checks.append(a) or real(*a))
 
     def opts(version):
-        monkeypatch.setattr(compiler, "_compiler_digest", lambda: version)
+        monkeypatch.setattr("uopc.runtime.cache._package_digest", lambda: version)
         return opts_for(kernel, Target.cpu())
 
     assert opts(b"first") == opts(b"first") == (Opt.upcast(1, 8), Opt.upcast(0, 3))

@@ -9,8 +9,8 @@ import pytest
 from tests.support.jitting import Counted, agree, floats, ramp, unchanged_by_jit
 from uopc import Context, GlobalCounters, Tensor, Variable, dtypes, jit, nn, tuning
 from uopc.engine.autotune.client import _buffers_of
-from uopc.engine.dynamic import varying_size
-from uopc.engine.plan import kernels_of
+from uopc.engine.layout import kernels_of
+from uopc.engine.signature import varying_size
 from uopc.engine.size_formulas import size_evaluator
 from uopc.engine.storage import buffer
 from uopc.errors import ArgumentError, ShapeError

@@ -17,7 +17,7 @@ from uopc.dtype import INDEX, to_bits
 from uopc.engine.autotune.worker import BufferSpec, Reference
 from uopc.engine.backend import RenderedKernel, target_of
 from uopc.engine.compile import render, scheduled
-from uopc.engine.storage import LOCK
+from uopc.engine.locks import COMPILER_LOCK
 from uopc.errors import DeviceError
 from uopc.ir.kernel import Kernel, length_of
 from uopc.ir.ops import Ops
@@ -97,7 +97,7 @@ _worker = _Worker()
 
 def stop_worker() -> None:
     """Frees the worker's buffers and its share of a GPU."""
-    with LOCK:
+    with COMPILER_LOCK:
         _worker.stop()
 
 
@@ -141,7 +141,7 @@ class WorkerMeasurer:
         best = None if beside is None else self._candidate(beside.scheduler)
         best_seconds = math.inf if beside is None else beside.seconds
         limit = min(self._longest, _LEAST_WAIT + _SLOWDOWN * best_seconds)
-        with LOCK:
+        with COMPILER_LOCK:
             try:
                 candidate = self._candidate(scheduler)
                 reference = self.find_reference()
@@ -172,7 +172,7 @@ class WorkerMeasurer:
 
     def _ask(self, seconds: float, *request: Any) -> Any:
         kernel = self._kernel
-        with LOCK:
+        with COMPILER_LOCK:
             if _worker.parent != os.getpid():  # It came through a fork, and is not ours to use.
                 _worker.stop()
             if _worker.prepared_for != (kernel.ast, self._target):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import operator
@@ -12,7 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from uopc import settings
+from uopc.engine.autotune import location
+from uopc.engine.autotune.location import Machine as Machine
+from uopc.engine.autotune.location import folder as folder
 from uopc.ir.kernel import Kernel
 from uopc.ir.opts import Opt, parse_opt
 from uopc.opt.search.seeds import family_of
@@ -23,24 +24,6 @@ from uopc.util.warn import warn
 
 FORMAT, VERSION = "uopc tuning entry", 1
 BUNDLE_FORMAT, BUNDLE_VERSION = "uopc tuning database", 1
-
-_generation = 0
-
-
-class Machine(NamedTuple):
-    device: str
-    arch: str
-    features: str
-    threads: int
-
-    @staticmethod
-    def of(target: Target) -> Machine:
-        described = target.features + "tf32" * target.tf32
-        features = hashlib.blake2b(described.encode(), digest_size=4).hexdigest()
-        return Machine(target.device, target.arch, features, target.threads)
-
-    def __str__(self) -> str:
-        return "-".join(map(str, self))
 
 
 class TuningEntry(NamedTuple):
@@ -94,16 +77,6 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def folder() -> Path:
-    chosen = settings.current().tuning
-    return Path(chosen).expanduser() if chosen else settings.cache_folder() / "tuning"
-
-
-def generation() -> int:
-    """A counter that this process bumps when it changes a schedule, to invalidate cached plans."""
-    return _generation
-
-
 def blank_entry(kernel: Kernel, target: Target) -> TuningEntry:
     key, family = kernel.ast.key.hex(), family_of(kernel)
     return TuningEntry(kernel.name, key, Machine.of(target), family=family)
@@ -113,8 +86,8 @@ def path_of(kernel: Kernel, target: Target) -> Path:
     return folder() / str(Machine.of(target)) / f"{kernel.ast.key.hex()}.json"
 
 
-def read(kernel: Kernel, target: Target) -> TuningEntry | None:
-    return _read(path_of(kernel, target))
+def read(kernel: Kernel, target: Target, quietly: bool = False) -> TuningEntry | None:
+    return _read(path_of(kernel, target), quietly)
 
 
 def _read(path: Path, quietly: bool = False) -> TuningEntry | None:
@@ -156,13 +129,12 @@ def _log_sizes(name: str) -> list[float]:
 
 def store(new: TuningEntry, replaces: Callable[[TuningEntry], bool] = lambda _: True) -> bool:
     """Writes an entry, unless there is an old one for which `replaces` is false."""
-    global _generation
     with exclusively(new.path.parent):
         old = _read(new.path, quietly=True)
         if old is not None and not replaces(old):
             return False
         write_atomically(new.path, json.dumps(new.to_document(), indent=2).encode() + b"\n")
-    _generation += new.opts != (old and old.opts)
+    location.generation += new.opts != (old and old.opts)
     return True
 
 
@@ -171,9 +143,8 @@ def store_if_better(new: TuningEntry) -> bool:
 
 
 def remove(path: Path) -> None:
-    global _generation
     path.unlink(missing_ok=True)
-    _generation += 1
+    location.generation += 1
 
 
 def is_better(new: TuningEntry, old: TuningEntry) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import sys
 import time
 import warnings
 from collections import Counter
@@ -16,7 +17,6 @@ from uopc.engine.autotune.client import WorkerError, WorkerMeasurer, stop_worker
 from uopc.engine.autotune.database import TuningEntry
 from uopc.engine.autotune.peers import SearchPeers
 from uopc.engine.compile import scheduled
-from uopc.engine.observe import debug
 from uopc.errors import DeviceError
 from uopc.ir.kernel import Kernel
 from uopc.opt.search.beam import beam
@@ -78,12 +78,23 @@ def search(
         is_stored=stores,
     )  # fmt: skip
     found = run(session, strategy)
-    debug.show_search(kernel, found)
+    _show_search(kernel, found)
     if stored_width is not None:
         # After Ctrl-C the entry is used, and the next search resumes from it.
         width, budget = (0, 0.0) if found.interrupted else (stored_width, min(seconds, 1e9))
         _store_result(kernel, target, found, earlier, width, budget)
     return found
+
+
+def _show_search(kernel: Kernel, found: SearchResult) -> None:
+    if settings.current().debug >= 1:
+        first, *_ = found.trials
+        best = next((trial for trial in found.trials if trial.scheduler is found.best), first)
+        print(
+            f"search: {kernel.name} in {len(found.trials)} trials, "
+            f"{first.seconds * 1e6:.1f} us to {best.seconds * 1e6:.1f} us as {found.best}",
+            file=sys.stderr,
+        )
 
 
 def _store_result(
@@ -122,14 +133,17 @@ class _Job(NamedTuple):
     entry: TuningEntry
 
 
-def tune_plan(kernels: Sequence[Kernel], target: Target, width: int, on_all_ranks: bool) -> None:
-    """Searches the kernels that have no result yet, each for its share of the plan's time."""
+def tune_plan(kernels: Sequence[Kernel], target: Target, width: int, on_all_ranks: bool) -> bool:
+    """Searches the kernels that have no result yet, each for its share of the plan's time.
+
+    Returns whether that worked for all of them.
+    """
     if on_all_ranks and (group := peers.current) and group.meet():
         _share_entries(group, kernels, target)
-        _tune(kernels, target, width, group)
+        worked = _tune(kernels, target, width, group)
         _share_entries(group, kernels, target)
-    else:
-        _tune(kernels, target, width, None)
+        return worked
+    return _tune(kernels, target, width, None)
 
 
 def _share_entries(group: SearchPeers, kernels: Sequence[Kernel], target: Target) -> None:
@@ -140,7 +154,7 @@ def _share_entries(group: SearchPeers, kernels: Sequence[Kernel], target: Target
                 _store(entry, None)
 
 
-def _tune(kernels: Sequence[Kernel], target: Target, width: int, group: SearchPeers | None) -> None:
+def _tune(kernels: Sequence[Kernel], target: Target, width: int, group: SearchPeers | None) -> bool:
     launches = Counter(kernel.ast for kernel in kernels)
     distinct = {k.ast: k for k in kernels if _rough_seconds(k) >= _LEAST_SECONDS}
     jobs = [
@@ -148,6 +162,7 @@ def _tune(kernels: Sequence[Kernel], target: Target, width: int, group: SearchPe
         for ast, kernel in distinct.items()
         if (entry := _entry_for(kernel, target)) is not None
     ]
+    worked = len(jobs) == len(distinct)
     jobs.sort(key=lambda job: -job.plan_seconds)
     chosen, whole = settings.current().beam_seconds, sum(job.plan_seconds for job in jobs)
     total = chosen or width * SECONDS_PER_PLAN  # The budget of the whole plan.
@@ -164,7 +179,7 @@ def _tune(kernels: Sequence[Kernel], target: Target, width: int, group: SearchPe
         mine = peers.share_of(group, str(database.Machine.of(target)), budgets)
         to_search = [job for job in to_search if job.entry.kernel in mine]
     if not to_search:
-        return
+        return worked
     left = total * sum(job.plan_seconds for job in to_search) / whole
     strategy = plugins.get().strategy or beam(width)
     with warnings.catch_warnings(action="ignore"):  # Without ipywidgets, a text bar will do.
@@ -184,6 +199,7 @@ def _tune(kernels: Sequence[Kernel], target: Target, width: int, group: SearchPe
                 )
             except DeviceError as error:
                 warn(f"uopc {error}")
+                worked = False
                 continue
             if found.interrupted:
                 raise KeyboardInterrupt
@@ -191,6 +207,7 @@ def _tune(kernels: Sequence[Kernel], target: Target, width: int, group: SearchPe
         bar.set_postfix_str("", refresh=False)
         bar.update(count - bar.n)
     stop_worker()
+    return worked
 
 
 def _rough_seconds(kernel: Kernel) -> float:

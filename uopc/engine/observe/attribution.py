@@ -20,8 +20,8 @@ from uopc.engine.compile import opts_text
 from uopc.engine.flatten import FIRST_PLACE
 from uopc.engine.layout import PlanLayout
 from uopc.engine.observe.format import short_location
-from uopc.engine.observe.kernel_names import ScheduledKernel
 from uopc.engine.observe.records import Edge, KernelRecord, Line
+from uopc.engine.observe.scheduled_kernel import ScheduledKernel
 from uopc.engine.placement import lifetimes_of
 from uopc.engine.signature import GraphSignature
 from uopc.engine.storage import size_in_bytes
@@ -30,8 +30,7 @@ from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.kernel import volume
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.origins import calling_line
-from uopc.ir.rewrite import substitute
-from uopc.ir.uop import Dim, Origin, Shape, UOp, toposort
+from uopc.ir.uop import Origin, Shape, UOp, toposort
 from uopc.rangeify import KernelCall
 from uopc.rangeify.fusion_cost import is_free, work_of
 from uopc.rangeify.kernel_draft import Computed
@@ -116,12 +115,6 @@ class PlanAtCallSite:
             kernel.unscheduled.flops, kernel.unscheduled.bytes_moved, opts_text(kernel.scheduler),
             kernel.opts_from, kernel.nest, "\n".join(boundaries),
         )  # fmt: skip
-
-
-def work_in_plan(call: KernelCall) -> list[Dim]:
-    """A launch's arithmetic and bytes, in terms of the plan's scalars."""
-    scalars = dict(zip(call.kernel.scalars, call.scalars, strict=True))
-    return [x if isinstance(x, int) else substitute([x], scalars)[0] for x in call.kernel.work]
 
 
 def _with_added_nodes(node_ids: Mapping[UOp, int]) -> dict[UOp, int]:

@@ -8,8 +8,6 @@ import textwrap
 from uopc import settings
 from uopc.engine.observe.attribution import PlanAtCallSite
 from uopc.engine.observe.format import clipped, kernel_details, short_location
-from uopc.ir.kernel import Kernel
-from uopc.opt.search.session import SearchResult
 
 # The ANSI colour of each axis letter.
 _COLOURS = dict(zip("OtgLwlGRur", (90, 94, 94, 34, 96, 36, 91, 31, 33, 35), strict=True))
@@ -26,24 +24,6 @@ def _coloured(name: str) -> str:
     if not is_terminal or os.environ.get("NO_COLOR"):
         return name
     return _AXIS.sub(lambda axis: f"\x1b[{_COLOURS[axis[1]]}m{axis[0]}\x1b[0m", name)
-
-
-def show_plan(kernels: int, compiled: int, arena_bytes: int, seconds: float, reason: str) -> None:
-    if settings.current().debug >= 1:
-        _say(
-            f"plan: {kernels} kernels ({compiled} compiled), {arena_bytes / 1e6:.1f} MB of "
-            f"temporaries, made in {seconds * 1e3:.0f} ms, for {reason}"
-        )
-
-
-def show_search(kernel: Kernel, found: SearchResult) -> None:
-    if settings.current().debug >= 1:
-        first, *_ = found.trials
-        best = next((trial for trial in found.trials if trial.scheduler is found.best), first)
-        _say(
-            f"search: {kernel.name} in {len(found.trials)} trials, "
-            f"{first.seconds * 1e6:.1f} us to {best.seconds * 1e6:.1f} us as {found.best}"
-        )
 
 
 def show_kernels(plan: PlanAtCallSite) -> None:

@@ -6,7 +6,7 @@ from uopc.engine import kernel_file
 from uopc.engine.backend import backend_for
 from uopc.engine.observe.attribution import PlanAtCallSite
 from uopc.engine.observe.format import kernel_details
-from uopc.engine.observe.kernel_names import ScheduledKernel
+from uopc.engine.observe.scheduled_kernel import ScheduledKernel
 from uopc.errors import SettingError
 from uopc.opt.scheduler import Scheduler
 

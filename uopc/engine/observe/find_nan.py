@@ -11,9 +11,10 @@ import numpy as np
 
 from uopc import settings
 from uopc.dtype import dtypes, from_bfloat16_bits, storage_type
+from uopc.engine.locks import LOCK
 from uopc.engine.observe.attribution import PlanAtCallSite, op_name, text_of
 from uopc.engine.observe.format import printable
-from uopc.engine.observe.recorder import RECORDERS
+from uopc.engine.observe.recorder import unobserved
 from uopc.engine.signature import GraphSignature
 from uopc.engine.storage import allocate, buffer, size_in_bytes
 from uopc.engine.table import Table
@@ -97,12 +98,8 @@ def _culprit(
         # Rounded in another order, the NaN may not recur. Then the result itself is blamed.
         blame = _where_nan(result, blames[ids[value]], highest - ids[value])
         worst.append(_highest(blame))
-    paused, RECORDERS[:] = list(RECORDERS), []  # Nothing is to observe this run.
-    try:
-        with settings.Context(FIND_NAN=0, DEBUG=0, DUMP="", BEAM=0):
-            found = evaluate(worst, device, words)
-    finally:
-        RECORDERS[:0] = paused
+    with LOCK, unobserved(), settings.Context(BEAM=0):
+        found = evaluate(worst, device, words)
     most = max(int(on_host(memory).array(storage_type(_BLAME), 1)[0]) for memory in found)
     return highest - most if most > _GIVEN else None
 

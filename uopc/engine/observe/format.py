@@ -2,12 +2,11 @@
 
 import os
 import re
-import sys
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 from uopc.engine.observe.records import KernelRecord, Line, ProfileData, TimedKernel, TimedLine
+from uopc.util.notebook import running_shell
 
 _WIDEST_OPS, _WIDEST_CODE, _WIDEST_PROSE = 44, 60, 96
 _MIN_LISTED_PEAK = 1 << 22  # Bytes. Less is not worth a table.
@@ -35,11 +34,6 @@ def counted(count: int, noun: str) -> str:
 def printable(text: str) -> str:
     """Escapes control characters: labels come from files, and must not steer a terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
-
-
-def running_shell() -> Any:
-    """IPython's shell, if this process is one. It does not import IPython."""
-    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 
 def cell_name(file: str) -> str | None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from uopc.engine.observe.records import Span
+from uopc import settings
 from uopc.runtime.devices import bytes_in_use
 
 if TYPE_CHECKING:
     from uopc.engine.observe.attribution import PlanAtCallSite
+    from uopc.engine.observe.records import Span
 
 
 class Recorder:
@@ -32,8 +35,21 @@ class Recorder:
 RECORDERS: list[Recorder] = []  # Of the profiles that are open, in any thread.
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For work that the user's program did not ask for. Hold `LOCK` around it."""
+    paused, RECORDERS[:] = list(RECORDERS), []
+    try:
+        with settings.Context(FIND_NAN=0, DEBUG=0, DUMP=""):
+            yield
+    finally:
+        RECORDERS[:0] = paused
+
+
 def note_span(kind: str, name: str, began: float, ended: float | None = None) -> None:
     for recorder in RECORDERS:
+        from uopc.engine.observe.records import Span  # The profile has loaded it.
+
         seconds = (ended or time.perf_counter()) - began
         recorder.spans.append(Span(kind, name, began - recorder.began, seconds))
 

@@ -22,10 +22,10 @@ from uopc.ir.uop import UOp
 from uopc.onnx.decoder.feeds import TOTAL_LENGTH, Feeds
 from uopc.onnx.decoder.kv_rewrite import Declined, cache_name, find_pasts, rewrite_appends
 from uopc.onnx.decoder.length_check import check_length_independent
-from uopc.onnx.loading.importer import MAIN
-from uopc.onnx.loading.reader import ModelSource
+from uopc.onnx.loading import MAIN
 from uopc.onnx.registry import type_of_op
 from uopc.onnx.session import InferenceSession
+from uopc.onnx.source import ModelSource
 from uopc.onnx.values import Host, as_host, as_tensor, sizes_array
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.jit import unguarded_jit

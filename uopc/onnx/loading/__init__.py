@@ -2,5 +2,7 @@
 
 `reader.py` parses the model. `importer.py` translates its nodes, with a symbol table (`scope.py`)
 and ONNX's own type inference (`schemas.py`). `precision.py` then rewrites the Program. For
-inference, `const_fold.py` last evaluates what depends only on weights.
+inference, `inference.py` last drops what no output needs.
 """
+
+MAIN = "forward"  # The graph that is the model.

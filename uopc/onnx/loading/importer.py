@@ -11,21 +11,21 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
 from uopc.errors import GraphError
 from uopc.graph import Program
 from uopc.graph.check import MAX_CALL_DEPTH
 from uopc.graph.registry import op_for
+from uopc.onnx import ops  # noqa: F401  It registers them.
 from uopc.onnx.elements import FP16_OR_BF16, dtype_of, element_for, element_of, is_supported
-from uopc.onnx.loading import precision, protos, schemas
+from uopc.onnx.loading import MAIN, precision, protos, schemas
 from uopc.onnx.loading.reader import ModelFile
 from uopc.onnx.loading.scope import Binding, GraphScope, ImportState
+from uopc.onnx.native import FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto
 from uopc.onnx.ops.casts import TO_HALF
 from uopc.onnx.registry import Operator, operator_for
 from uopc.onnx.values import MAX_HOST_ELEMENTS, Host
 
-MAIN = "forward"
 _MAX_NODES = 1 << 20  # After functions are inlined.
 _MAX_LISTED = 5  # Of the nodes that have the same error.
 _Inputs = Sequence[Binding | None]
@@ -38,7 +38,7 @@ def import_model(
     _add_main(state := ImportState(model, trainable, MAIN), fed)
     if state.errors:
         lines = [f"{why}: {_abbreviated(where)}" for why, where in state.errors.items()]
-        raise GraphError(f"cannot run {model.label}:\n  " + "\n  ".join(lines))
+        raise GraphError(f"cannot run {model.source.label}:\n  " + "\n  ".join(lines))
     for graph in state.program.graphs.values():
         precision.fuse_log_sum_exp(graph)
     precision.skip_casts_before_arithmetic(state.program, state.elements)
@@ -81,7 +81,8 @@ def _add_graph(scope: GraphScope, proto: GraphProto) -> list[str | None]:
     """Adds its initializers and nodes, and returns the names of its outputs."""
     for name, tensor in protos.initializers_of(proto).items():
         if name not in scope.values.maps[0]:
-            scope.define_constant(name, tensor, f"initializer {name!r}").is_weight = True
+            raw_data = None if scope.depth else scope.state.model.raw_data.get(name)
+            scope.define_constant(name, tensor, f"initializer {name!r}", raw_data).is_weight = True
     _add_nodes(scope, proto.node)
     return [_add_output(scope, info.name, info.type) for info in proto.output]
 
@@ -100,7 +101,9 @@ def _add_nodes(scope: GraphScope, nodes: Sequence[NodeProto]) -> None:
     scope.state.node_count += len(nodes)
     if scope.depth > MAX_CALL_DEPTH or scope.state.node_count > _MAX_NODES:
         limits = f"nest over {MAX_CALL_DEPTH} deep, or come to over {_MAX_NODES} nodes"
-        raise GraphError(f"cannot run {scope.state.model.label}: its graphs and functions {limits}")
+        raise GraphError(
+            f"cannot run {scope.state.model.source.label}: its graphs and functions {limits}"
+        )
     for node in protos.sorted_nodes(nodes):
         node = protos.with_arguments(node, scope.arguments)
         name = scope.prefix + (node.name or f"{node.op_type}_{[*node.output, ''][0]}")
@@ -138,7 +141,7 @@ def _add_node(scope: GraphScope, node: NodeProto, name: str, inputs: _Inputs) ->
     kinds = [TypeProto() if value is None else value.type for value in inputs]
     if schema and (function := schemas.function_for(schema, node, kinds, opset)):
         return _inline(scope, node, name, inputs, function)
-    if schema and schema.has_context_dependent_function and _any_invalid(inputs):  # type: ignore[attr-defined]
+    if schema and schema.has_context_dependent_function and _any_invalid(inputs):
         # The function's body depends on the types of the inputs, which an earlier error hides.
         return scope.values.update({out: Binding(out, is_invalid=True) for out in node.output})
     raise ValueError(why)
@@ -152,7 +155,7 @@ def _output_types(
     types, inferred = {name: value.type for name, value in given.items()}, {}
     if schema is not None and not any(schemas.subgraphs_of(node)):
         data = {
-            name: numpy_helper.from_array(value.data)
+            name: protos.tensor_of(value.data)
             for name, value in given.items()
             if value.data is not None
             and value.data.size <= MAX_HOST_ELEMENTS
@@ -178,7 +181,7 @@ def _add_op(
     types: list[TypeProto], opset: int,
 ) -> str | None:  # fmt: skip
     """Adds the node as a registered operator, or returns why that rejects it."""
-    inputs, graphs, attributes, path = list(inputs), {}, {}, scope.state.model.path
+    inputs, graphs, attributes, model = list(inputs), {}, {}, scope.state.model
     input_names = [parameter.name for parameter in operator.inputs]
     for attribute in node.attribute:
         if attribute.HasField("g"):
@@ -186,11 +189,11 @@ def _add_op(
         elif attribute.name in input_names:  # A later opset made it an input.
             position = input_names.index(attribute.name)
             inputs += [None] * (position + 1 - len(inputs))
-            data = np.asarray(protos.attribute_value(attribute, path))
+            data = np.asarray(protos.attribute_value(attribute, model))
             data = data.astype(np.float32 if data.dtype.kind == "f" and data.size else np.int64)
             inputs[position] = Binding(scope.state.fresh(f"{name}.{attribute.name}"), data=data)
         elif attribute.name != "consumed_inputs":  # A hint from before opset 6.
-            attributes[attribute.name] = protos.attribute_value(attribute, path)
+            attributes[attribute.name] = protos.attribute_value(attribute, model)
     while inputs and inputs[-1] is None:
         inputs.pop()
     count = max((n + 1 for n, value in enumerate(node.output) if value), default=1)

@@ -8,10 +8,9 @@ as onnxruntime's CPU provider does.
 
 from collections.abc import Mapping
 
-from onnx import TensorProto
-
 from uopc.graph import Graph, Node, Program
 from uopc.onnx.elements import FP16_OR_BF16
+from uopc.onnx.native import TensorProto
 from uopc.onnx.ops.casts import CAST, TO_HALF
 from uopc.onnx.registry import OPERATORS_BY_NAME, producers_of, traced_back, type_of_op
 

@@ -1,19 +1,38 @@
 """Accessors for ONNX's protobuf graphs and nodes."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, TypeProto
 
 from uopc.graph.check import topological_order
-from uopc.onnx.elements import element_of
+from uopc.onnx.elements import element_for, element_of, is_supported, name_of, numpy_type
+from uopc.onnx.interface import Interface, ModelMetadata, ValueInfo
 from uopc.onnx.loading import schemas
-from uopc.onnx.loading.reader import read_tensor
+from uopc.onnx.loading.reader import ModelFile, read_tensor
+from uopc.onnx.native import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+)
 
+_IR_WITH_OVERRIDES = 4  # Before this version of the format, every initializer had to be an input.
 _CONSTANT_LISTS = {"value_int": np.int64, "value_float": np.float32}
+_ATTRIBUTE_FIELDS = {
+    AttributeProto.AttributeType.Value(kind): field
+    for kind, field in {
+        "FLOAT": "f", "INT": "i", "STRING": "s", "TENSOR": "t", "GRAPH": "g", "TYPE_PROTO": "tp",
+        "SPARSE_TENSOR": "sparse_tensor", "FLOATS": "floats", "INTS": "ints", "STRINGS": "strings",
+        "TENSORS": "tensors", "GRAPHS": "graphs", "TYPE_PROTOS": "type_protos",
+        "SPARSE_TENSORS": "sparse_tensors",
+    }.items()
+}  # fmt: skip
 
 
 def initializers_of(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
@@ -29,7 +48,7 @@ def size_of(size: Any, fallback: str) -> int | str:
     return (fallback if name in ("", "?") or name.isdigit() else name).replace("*", "x").strip()
 
 
-def declared_types(proto: GraphProto | onnx.FunctionProto) -> dict[str, TypeProto]:
+def declared_types(proto: GraphProto | FunctionProto) -> dict[str, TypeProto]:
     """The declared types of values, without the sizes, which exporters often get wrong."""
     infos = [*proto.value_info, *(proto.output if isinstance(proto, GraphProto) else ())]
     return {info.name: schemas.without_sizes(info.type) for info in infos}
@@ -37,12 +56,26 @@ def declared_types(proto: GraphProto | onnx.FunctionProto) -> dict[str, TypeProt
 
 def constant_in(node: NodeProto) -> Any:
     (attribute,) = node.attribute
-    value = onnx.helper.get_attribute_value(attribute)
+    value = _content_of(attribute)
     if isinstance(value, TensorProto | SparseTensorProto):
         return value
     if (kind := _CONSTANT_LISTS.get(attribute.name.removesuffix("s"))) is None:
         raise ValueError(f"Constant: the attribute {attribute.name!r} is not supported")
-    return onnx.numpy_helper.from_array(np.array(value, kind))
+    return tensor_of(np.array(value, kind))
+
+
+def tensor_of(array: np.ndarray[Any, Any]) -> TensorProto:
+    element = element_for(array.dtype)
+    return TensorProto(data_type=element, dims=array.shape, raw_data=array.tobytes())
+
+
+def _content_of(attribute: AttributeProto) -> Any:
+    if attribute.ref_attr_name:
+        raise ValueError(f"the attribute {attribute.name!r} refers to one that does not exist")
+    if (field := _ATTRIBUTE_FIELDS.get(attribute.type)) is None:
+        return None
+    value = getattr(attribute, field)
+    return list(value) if AttributeProto.AttributeType.Name(attribute.type).endswith("S") else value
 
 
 def with_arguments(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeProto:
@@ -79,7 +112,7 @@ def sorted_nodes(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
     return nodes if cycle else [nodes[number] for number in order]
 
 
-def attribute_value(attribute: AttributeProto, model: Path | None) -> Any:
+def attribute_value(attribute: AttributeProto, model: ModelFile) -> Any:
     def plain(value: Any) -> Any:
         if isinstance(value, TensorProto | SparseTensorProto):
             return read_tensor(value, model)
@@ -89,4 +122,33 @@ def attribute_value(attribute: AttributeProto, model: Path | None) -> Any:
             return tuple(map(plain, value))
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    return plain(onnx.helper.get_attribute_value(attribute))
+    return plain(_content_of(attribute))
+
+
+def interface_of(model: ModelProto) -> Interface:
+    def described(info: ValueInfoProto) -> ValueInfo:
+        dims = info.type.tensor_type.shape.dim
+        shape = [x.dim_value if x.HasField("dim_value") else x.dim_param or None for x in dims]
+        sizes = [size_of(size, f"{info.name}[{axis}]") for axis, size in enumerate(dims)]
+        dtype = numpy_type(element).name if is_supported(element := element_of(info.type)) else ""
+        return ValueInfo(info.name, _type_name(info.type), shape, dtype, sizes)
+
+    graph, constants = model.graph, initializers_of(model.graph)
+    may_override = model.ir_version >= _IR_WITH_OVERRIDES
+    metadata = ModelMetadata(
+        model.producer_name, graph.name, graph.doc_string, model.domain, model.doc_string,
+        model.model_version, {entry.key: entry.value for entry in model.metadata_props},
+    )  # fmt: skip
+    return Interface(
+        [described(info) for info in graph.input if info.name not in constants],
+        [described(info) for info in graph.input if may_override and info.name in constants],
+        [*map(described, graph.output)], metadata,
+    )  # fmt: skip
+
+
+def _type_name(kind: TypeProto) -> str:
+    if kind.HasField("sequence_type"):
+        return f"seq({_type_name(kind.sequence_type.elem_type)})"
+    if kind.HasField("optional_type"):
+        return f"optional({_type_name(kind.optional_type.elem_type)})"
+    return f"tensor({name_of(element_of(kind))})"

@@ -1,43 +1,40 @@
 """Reads models and their tensors, trusting nothing in them."""
 
 import math
-import os
-from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from uopc.errors import GraphError
 from uopc.graph.records import MAX_AXES, require_no_overflow
 from uopc.onnx.elements import name_of, numpy_type, widened
+from uopc.onnx.loading.wire import without_raw_data
+from uopc.onnx.native import ModelProto, SparseTensorProto, TensorProto
+from uopc.onnx.source import Source
 from uopc.onnx.values import Host
+from uopc.util.files import stamp_of
 
-ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
-
-_MAX_BYTES = (1 << 31) - 1  # Protobuf's own limit.
 _MAX_DENSE = 1 << 31  # The elements that a sparse tensor may expand to.
+_TYPED_FIELDS = {"float32": "float_data", "int32": "int32_data", "int64": "int64_data"}
+_TYPED_FIELDS |= {"float64": "double_data", "uint64": "uint64_data"}
+_IN_INT32 = ("int8", "uint8", "int16", "uint16")
 
 
 class ModelFile(NamedTuple):
     proto: ModelProto
-    path: Path | None  # External data is looked for in the same folder.
-    label: str  # For error messages.
+    source: Source
+    raw_data: Mapping[str, memoryview]  # Of the initializers that lack theirs in `proto`.
+    external_files: dict[str, str | None]  # The stamp of each that has been read, by location.
 
 
-def read_model(source: ModelSource) -> ModelFile:
-    path, label = None, "the model"
-    if isinstance(source, str | os.PathLike):
-        if (path := Path(source)).exists() and not path.is_file():
-            raise GraphError(f"cannot read {path}: it is not a file")
-        if path.stat().st_size > _MAX_BYTES:
-            raise GraphError(f"cannot read {path}: a model over 2 GiB needs external data")
-        source, label, path = path.read_bytes(), str(path), path.absolute()
-    elif not isinstance(source, ModelProto | bytes | bytearray | memoryview):
-        raise TypeError(f"expected a path, bytes or a ModelProto, got {type(source).__name__}")
+def read_model(source: Source) -> ModelFile:
+    proto, label, raw_data = source.proto, source.label, dict[str, memoryview]()
     try:
-        proto = source if isinstance(source, ModelProto) else ModelProto.FromString(bytes(source))
+        if proto is None:
+            stripped, raw_data = without_raw_data(source.contents())
+            proto = ModelProto.FromString(stripped)
     except DecodeError:
         why = "it is truncated, nested too deeply, or not an ONNX model"
         raise GraphError(f"cannot read {label}: {why}") from None
@@ -46,7 +43,7 @@ def read_model(source: ModelSource) -> ModelFile:
         raise GraphError(f"cannot read {label}: it has no {lacks}, and may be truncated")
     if not _is_valid_utf8(proto):
         raise GraphError(f"cannot read {label}: a name in it is not UTF-8")
-    return ModelFile(proto, path, label)
+    return ModelFile(proto, source, raw_data, {})
 
 
 def _is_valid_utf8(message: Any) -> bool:
@@ -61,7 +58,9 @@ def _is_valid_utf8(message: Any) -> bool:
     return True
 
 
-def read_tensor(tensor: TensorProto | SparseTensorProto, model: Path | None) -> Host:
+def read_tensor(
+    tensor: TensorProto | SparseTensorProto, model: ModelFile, raw_data: memoryview | None = None
+) -> Host:
     """A tensor's data, in the dtype that holds it. Raises a ValueError if it is malformed."""
     shape = list(tensor.dims)
     if len(shape) > MAX_AXES or min(shape, default=0) < 0:
@@ -70,19 +69,27 @@ def read_tensor(tensor: TensorProto | SparseTensorProto, model: Path | None) -> 
     if isinstance(tensor, SparseTensorProto):
         return _dense(tensor, model)
     kind = numpy_type(tensor.data_type)
+    data: Any = tensor.raw_data if raw_data is None and tensor.HasField("raw_data") else raw_data
     if tensor.data_location == TensorProto.EXTERNAL:
-        data = _external_data(tensor, model, math.prod(shape) * kind.itemsize)
-        if hasattr(np, kind.name) and len(data) == math.prod(shape) * kind.itemsize:
-            return data.view(kind).reshape(shape)
-        tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes())
+        data = _external_data(tensor, model, math.prod(shape) * kind.itemsize).data
     try:
+        if hasattr(np, kind.name) and data is not None:
+            return np.frombuffer(data, kind).reshape(shape)
+        if data is None and kind.name in _TYPED_FIELDS:
+            return np.array(getattr(tensor, _TYPED_FIELDS[kind.name]), kind).reshape(shape)
+        if data is None and kind.name in _IN_INT32:
+            return np.array(tensor.int32_data, np.int32).astype(kind).reshape(shape)
+        from onnx import numpy_helper  # It is slow to import.
+
+        if data is not None:
+            tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(data))
         return widened(numpy_helper.to_array(tensor))
     except (ValueError, TypeError, MemoryError):
         what = f"{name_of(tensor.data_type)}{shape}"
         raise ValueError(f"its data does not have the size of {what}") from None
 
 
-def _dense(tensor: SparseTensorProto, model: Path | None) -> Host:
+def _dense(tensor: SparseTensorProto, model: ModelFile) -> Host:
     values, indices = read_tensor(tensor.values, model), read_tensor(tensor.indices, model)
     if (size := math.prod(tensor.dims)) > _MAX_DENSE:
         raise ValueError(f"a sparse tensor may stand for {_MAX_DENSE} elements, not {size}")
@@ -94,9 +101,10 @@ def _dense(tensor: SparseTensorProto, model: Path | None) -> Host:
     return dense.reshape(tensor.dims)
 
 
-def _external_data(tensor: TensorProto, model: Path | None, max_bytes: int) -> Host:
+def _external_data(tensor: TensorProto, model: ModelFile, max_bytes: int) -> Host:
     fields = {entry.key: entry.value for entry in tensor.external_data}
-    path = _confined_path(model, location := fields.get("location", ""))
+    path = model.source.external_path(location := fields.get("location", ""))
+    model.external_files.setdefault(location, stamp_of(path.stat()))
     start, length = fields.get("offset") or "0", fields.get("length")
     if not all(number.isascii() and number.isdigit() for number in (start, length or "0")):
         raise ValueError(f"its external data cannot have the offset {start} and length {length}")
@@ -105,20 +113,3 @@ def _external_data(tensor: TensorProto, model: Path | None, max_bytes: int) -> H
     if not 0 <= count <= left:
         raise ValueError(f"its external data reaches past the end of {location!r}")
     return np.memmap(path, np.uint8, "r", int(start), count) if count else np.zeros(0, np.uint8)
-
-
-def _confined_path(model: Path | None, location: str) -> Path:
-    """Data must be in the model's folder, or in that of its target: Hugging Face uses symlinks."""
-    if model is None:
-        raise ValueError(f"its data is in {location!r}: load the model from its path")
-    outside = ValueError(f"its external data {location!r} is outside the model's folder")
-    if not location or "\0" in location:
-        raise ValueError("its external data has no location")
-    if Path(location).is_absolute() or ".." in Path(location).parts:
-        raise outside
-    path = Path(os.path.realpath(model.parent / location))
-    if not any(map(path.is_relative_to, [model.parent.resolve(), model.resolve().parent])):
-        raise outside
-    if not path.is_file():
-        raise ValueError(f"its external data {location!r} is missing")
-    return path

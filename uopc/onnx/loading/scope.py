@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, helper
-
 from uopc.graph import Graph, Program
 from uopc.onnx.elements import element_of, is_supported, name_of
 from uopc.onnx.loading.reader import ModelFile, read_tensor
-from uopc.onnx.loading.schemas import domain_of
+from uopc.onnx.loading.schemas import domain_of, tensor_type
+from uopc.onnx.native import AttributeProto, SparseTensorProto, TensorProto, TypeProto
 from uopc.onnx.values import MAX_HOST_ELEMENTS, Host, type_of
 
 _CONSTANT, _READ = "onnx.Constant-1", "uopc.Read-1"
@@ -78,12 +77,16 @@ class GraphScope:
         return value
 
     def define_constant(
-        self, name: str, tensor: TensorProto | SparseTensorProto, where: str
+        self,
+        name: str,
+        tensor: TensorProto | SparseTensorProto,
+        where: str,
+        raw_data: memoryview | None = None,
     ) -> Binding:
         element = (tensor if isinstance(tensor, TensorProto) else tensor.values).data_type
-        value = self.define(name, helper.make_tensor_type_proto(element, tensor.dims), where)
+        value = self.define(name, tensor_type(element, tensor.dims), where)
         try:
-            value.graph, value.data = None, read_tensor(tensor, self.state.model.path)
+            value.graph, value.data = None, read_tensor(tensor, self.state.model, raw_data)
         except ValueError as error:
             if not value.is_invalid:
                 self.report(str(error), where)

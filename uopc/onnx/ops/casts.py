@@ -6,12 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from onnx import TensorProto
 
 from uopc.dtype import dtypes, integer_type
 from uopc.onnx.elements import FP16_OR_BF16, dtype_of, element_for, is_narrow, name_of, numpy_type
+from uopc.onnx.native import TensorProto
 from uopc.onnx.registry import op
 from uopc.onnx.values import AnyValue, as_float, as_tensor, is_symbolic, type_of
 from uopc.tensor import Tensor
@@ -21,6 +20,10 @@ CAST, TO_HALF = "onnx.Cast-6", "uopc.ToHalf-1"
 
 def int_range(element: int) -> tuple[int, int]:
     """The least and the greatest value of any integer type."""
+    if not is_narrow(element):
+        return int(dtype_of(element).min), int(dtype_of(element).max)
+    import ml_dtypes  # It is slow to import.
+
     info = ml_dtypes.iinfo(numpy_type(element))  # type: ignore[no-untyped-call]
     return int(info.min), int(info.max)
 
@@ -35,6 +38,8 @@ def round_to_narrow(x: Tensor, to: int, *, saturate: int = 1, round_mode: str = 
     x = as_float(x)
     if to == TensorProto.FLOAT8E8M0:
         return _round_to_e8m0(x.double(), saturate, round_mode).cast(carrier)
+    import ml_dtypes
+
     info = ml_dtypes.finfo(numpy_type(to))  # type: ignore[no-untyped-call]
     largest, least = float(info.max), float(info.smallest_normal)
     x = x.clamp(-2 * largest, 2 * largest)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onnx import TensorProto
-
 from uopc.onnx.elements import FLOATS, dtype_of
+from uopc.onnx.native import TensorProto
 from uopc.onnx.ops.reductions import log_sum_exp_terms
 from uopc.onnx.ops.shapes import axis_in, flatten
 from uopc.onnx.registry import family, op, unless_among

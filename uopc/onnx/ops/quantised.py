@@ -6,11 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnx import TensorProto
-
 from uopc.decode.packed_weights import unpack_fields
 from uopc.dtype import dtypes
 from uopc.onnx.elements import FLOATS, dtype_of, dtype_or, element_for, is_narrow
+from uopc.onnx.native import TensorProto
 from uopc.onnx.ops.casts import int_range, round_to_narrow
 from uopc.onnx.ops.conv_pool import conv, geometry, window_op
 from uopc.onnx.ops.shapes import along_axis, axis_in

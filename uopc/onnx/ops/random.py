@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import TensorProto
 
 from uopc.dtype import DType, dtypes
 from uopc.ir.uop import Dim
 from uopc.onnx.elements import dtype_of, dtype_or
+from uopc.onnx.native import TensorProto
 from uopc.onnx.registry import op
 from uopc.onnx.values import as_tensor, require_rank
 from uopc.tensor import Tensor

@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from uopc.onnx.elements import dtype_of
+from uopc.onnx.native import TensorProto
 from uopc.onnx.ops.shapes import axis_in
 from uopc.onnx.registry import op
 from uopc.onnx.values import Host, as_tensor, require_rank, require_shape

@@ -6,44 +6,57 @@ Each 2x2 tile of results takes 16 multiplications per pair of channels instead o
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from uopc.dtype import dtypes
-from uopc.graph import Node
+from uopc.ir.panels import in_panels
 from uopc.ir.symbolic import as_dim, maximum
-from uopc.onnx.ops.conv_pool import Sizes, geometry
-from uopc.onnx.ops.prepack import from_panels, panel_order, to_panels
-from uopc.onnx.registry import op, type_of_op
+from uopc.onnx.ops.conv_pool import Sizes, WindowGeometry, conv, geometry, taps_of, window_op
+from uopc.target import Target
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed
 from uopc.tensor.sizes import at_most
 
-BY_TILES = "uopc.ConvByTiles-1"
+FROZEN_CONV = "uopc.FrozenConv-1"
 # With fewer channels the transforms outweigh the matmuls. With more, images are small, and the
 # time goes to reading weights, of which this form has 16 for every 9.
 _MIN_CHANNELS, _MAX_CHANNEL_PAIRS = 64, 256 * 256
 
 
-def applies_to(node: Node, weight: Tensor) -> bool:
-    if type_of_op(node.op) != "Conv" or weight.shape[2:] != (3, 3) or not panel_order(node, weight):
+@window_op("FrozenConv", domain="uopc")
+def frozen_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1,
+    kernel_shape: Sizes = (), **window: Any,
+) -> Tensor:  # fmt: skip
+    """A Conv whose weight is the same in every run."""
+    win = geometry(x.shape[2:], taps_of(weight, kernel_shape), **window)
+    if group == 1 and _applies_to(weight, win):
+        return _by_tiles(x, _transformed(weight), bias, win)
+    return conv(x, weight, bias, group=group, kernel_shape=kernel_shape, **window)
+
+
+def _panel_width() -> int:
+    return 2 * Target.cpu().vector_bytes // dtypes.float32.itemsize
+
+
+def _applies_to(weight: Tensor, win: WindowGeometry) -> bool:
+    is_plain = [*win.taps, *win.strides, *win.dilations] == [3, 3, 1, 1, 1, 1]
+    if not (is_plain and weight.dtype is dtypes.float32 and weight.device == "CPU"):
         return False
-    given, (outputs, inputs) = node.attributes, fixed("Conv", weight.shape[:2])
-    return (
-        weight.dtype is dtypes.float32
-        and all(tuple(given.get(name) or (1, 1)) == (1, 1) for name in ("strides", "dilations"))
-        and tuple(given.get("kernel_shape") or (3, 3)) == (3, 3)
-        and min(outputs, inputs) >= _MIN_CHANNELS
-        and outputs * inputs <= _MAX_CHANNEL_PAIRS
-    )
+    outputs, inputs = fixed("Conv", weight.shape[:2])
+    is_wide = min(outputs, inputs) >= _MIN_CHANNELS and outputs % _panel_width() == 0
+    return is_wide and outputs * inputs <= _MAX_CHANNEL_PAIRS
 
 
-def transform_weight(weight: Tensor) -> Tensor:
+def _transformed(weight: Tensor) -> Tensor:
     """G w G^T, as 16 matrices from input to output channels, each packed in panels."""
 
     def times_g(taps: Tensor, axis: int) -> Tensor:
         left, middle, right = taps.split(1, axis)
         return left.cat((left + middle + right) / 2, (left - middle + right) / 2, right, dim=axis)
 
-    return to_panels(times_g(times_g(weight, 2), 3).flatten(2), (0, 2, 1)).transpose(0, 1)
+    matrices = times_g(times_g(weight, 2), 3).flatten(2).permute(2, 0, 1)
+    return matrices._apply(lambda x: in_panels(x, 1, _panel_width()), None).transpose(1, 2)
 
 
 def _times_bt(d: Sequence[Tensor]) -> list[Tensor]:
@@ -57,16 +70,11 @@ def _times_at(m: Sequence[Tensor], axis: int) -> Tensor:
     return m[1] + is_second.where(-m[2] - m[3], m[0] + m[2])
 
 
-@op("ConvByTiles", domain="uopc", symbolic=True)
-def conv_by_tiles(
-    x: Tensor, matrices: Tensor, bias: Tensor | None = None, *, pads: Sizes = (),
-    auto_pad: str = "NOTSET",
-) -> Tensor:  # fmt: skip
-    sizes = x.shape[2:]
-    sides = geometry(sizes, (3, 3), pads=pads, auto_pad=auto_pad).pads
+def _by_tiles(x: Tensor, matrices: Tensor, bias: Tensor | None, win: WindowGeometry) -> Tensor:
+    sizes, sides = x.shape[2:], win.pads
     height, width = (size + sum(side) - 2 for size, side in zip(sizes, sides, strict=True))
-    if x.shape[1] != matrices.shape[2] or not (at_most(1, height) and at_most(1, width)):
-        raise ValueError(f"3x3 weights of {matrices.shape[2]} channels do not fit {x.shape}")
+    if x.shape[1] != matrices.shape[1] or not (at_most(1, height) and at_most(1, width)):
+        raise ValueError(f"3x3 weights of {matrices.shape[1]} channels do not fit {x.shape}")
     height, width, batch = maximum(height, 0), maximum(width, 0), x.shape[0]
     rows, columns = as_dim((height + 1) // 2), as_dim((width + 1) // 2)
     (top, _), (left, _) = sides
@@ -76,8 +84,7 @@ def conv_by_tiles(
     down = [_times_bt([windows[..., i, j] for i in range(4)]) for j in range(4)]
     parts = [part for row in zip(*down, strict=True) for part in _times_bt(row)]
     matmuls = [
-        (part.contiguous() @ from_panels(matrices[number], order=(1, 0))).contiguous()
-        for number, part in enumerate(parts)
+        (part.contiguous() @ matrices[number]).contiguous() for number, part in enumerate(parts)
     ]
     tiles = [matmul[:, :, None, :, None] for matmul in matmuls]
     y = _times_at([_times_at(tiles[first : first + 4], 4) for first in range(0, 16, 4)], 2)

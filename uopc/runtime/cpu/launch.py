@@ -3,9 +3,10 @@
 A kernel is `void kernel(int64_t *args, int64_t task, void *scratch)`.
 """
 
+from __future__ import annotations
+
 import ctypes
 import functools
-import hashlib
 import os
 import struct
 from array import array
@@ -15,13 +16,12 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from uopc.runtime import cache
 from uopc.runtime.cpu import thread_pool
-from uopc.runtime.cpu.llvm import LLVM_LOCK, Library, compile_object, compiler_version
+from uopc.runtime.cpu.llvm import LLVM_LOCK, Library, runtime_library
 from uopc.runtime.cpu.memory import size_class, zeroed_block
 from uopc.runtime.formulas import Formula, evaluator, with_slots
 from uopc.runtime.steps import Argument, Assign, Branch, StopIfSet, Word
-from uopc.target import PAGE_BYTES, Target
+from uopc.target import PAGE_BYTES
 
 SCRATCH_KEPT = 64 << 20  # A thread's scratch beyond this size lasts for one run.
 _MAX_TASKS = 1 << 48  # The pool counts unclaimed tasks in 48 bits.
@@ -37,6 +37,15 @@ class CpuLaunch(NamedTuple):
     scratch_bytes: Formula
     arguments: tuple[Argument, ...]
     most_threads: Formula = thread_pool.MAX_THREADS  # Small sizes are not worth waking many.
+
+
+class PreparedRun(NamedTuple):
+    """`function(request)` returns -1, or else the index of a check that fired."""
+
+    function: int
+    request: int  # The address of its words.
+    first_slot: int  # The word at which the table begins.
+    owners: object  # To be kept for as long as those addresses are used.
 
 
 class CpuLaunchList:
@@ -86,7 +95,7 @@ class CpuLaunchList:
         }
         self._symbolic_bytes = evaluator(list(symbolic)) if symbolic else None
         with LLVM_LOCK:  # There must be only one pool.
-            _, self._run_natively = _load_pool()
+            self._pool, self._run_natively = _load_pool()
 
     def run(self, table: Sequence[int], start: int = 0, stop: int | None = None) -> int:
         if stop is None and start >= 0:
@@ -99,6 +108,17 @@ class CpuLaunchList:
             scratch = _idle_scratch.pop()
         except IndexError:
             scratch = _Scratch(0, 0, 1)
+        request, scratch = self._request(table, start, stop, scratch, self._first_write)
+        while (stopped_at := self._run_natively(request)) == _PAUSED:
+            pass  # A long run pauses now and then, so that Python can handle signals.
+        if scratch.caller_bytes <= SCRATCH_KEPT:
+            _idle_scratch.append(scratch)
+        return stopped_at
+
+    def _request(
+        self, table: Sequence[int], start: int, stop: int, scratch: _Scratch, last_pause: int
+    ) -> tuple[bytes, _Scratch]:
+        """The argument of `uopc_run`, and `scratch` or a larger one."""
         caller_bytes, worker_bytes = self._caller_bytes, self._worker_bytes
         if self._symbolic_bytes is not None:  # Rounded up, so that slowly growing sizes reuse it.
             most = size_class(max(0, *self._symbolic_bytes(table)))
@@ -116,13 +136,18 @@ class CpuLaunchList:
         values = self._formulas(table)
         request = _packer(len(values) + len(table))(
             self._address, start, stop, self._threads, self._most_arguments, scratch.caller,
-            scratch.workers, scratch.worker_bytes, self._first_write, *values, *table,
+            scratch.workers, scratch.worker_bytes, last_pause, *values, *table,
         )  # fmt: skip
-        while (stopped_at := self._run_natively(request)) == _PAUSED:
-            pass  # A long run pauses now and then, so that Python can handle signals.
-        if scratch.caller_bytes <= SCRATCH_KEPT:
-            _idle_scratch.append(scratch)
-        return stopped_at
+        return request, scratch
+
+    def prepared(self, table: Sequence[int]) -> PreparedRun:
+        """A whole run without pauses, which native code can repeat with other addresses."""
+        request, scratch = self._request(table, 0, self._length, _Scratch(0, 0, 1), -1)
+        words = array("q", request)
+        function = self._pool.address("uopc_run")
+        return PreparedRun(
+            function, words.buffer_info()[0], len(words) - len(table), (self, words, scratch)
+        )
 
     def time(self, table: Sequence[int], start: int, stop: int) -> float:
         began = perf_counter()
@@ -185,14 +210,8 @@ def _packer(slots: int) -> Callable[..., bytes]:
 @functools.cache
 def _load_pool() -> tuple[Library, Callable[[bytes], int]]:
     """The pool's code, which the cache keeps loaded for its workers, and `uopc_run` in it."""
-    # The baseline instruction set will do, whatever target the kernels are compiled for.
-    target = Target("CPU", "generic", llvm.get_process_triple())
-    text = thread_pool.source(target.triple)
-    key = hashlib.sha256(f"{compiler_version()} {target.triple} {text}".encode()).hexdigest()
-    if (object_code := cache.read(key)) is None:
-        object_code = compile_object(text, target)
-        cache.write(key, object_code)
-    library = Library(object_code, ["uopc_reset", "uopc_run"])
+    source = thread_pool.source(llvm.get_process_triple())
+    library = runtime_library(source, ["uopc_reset", "uopc_run"])
     reset = ctypes.CFUNCTYPE(None)(library.address("uopc_reset"))
     reset()
     os.register_at_fork(after_in_child=reset)

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from uopc.errors import CompileError
+from uopc.runtime import cache
 from uopc.runtime.cpu.code_generator import initialise, parsed
 from uopc.target import Target
 from uopc.util.forks import hold_across_forks
@@ -43,8 +44,13 @@ class Library:
 
     __slots__ = ("__weakref__", "_addresses", "_linker", "_tracker")
 
-    def __init__(self, object_code: bytes, symbols: Sequence[str]) -> None:
+    def __init__(
+        self, object_code: bytes, symbols: Sequence[str], imports: Mapping[str, int] | None = None
+    ) -> None:
+        """`imports` has the addresses of symbols that this process may not export."""
         builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+        for symbol, address in (imports or {}).items():
+            builder.import_symbol(symbol, address)
         for symbol in symbols:
             builder.export_symbol(symbol)
         try:
@@ -59,6 +65,17 @@ class Library:
 
     def address(self, symbol: str) -> int:
         return self._addresses[symbol]
+
+
+def runtime_library(
+    source: str, symbols: Sequence[str], imports: Mapping[str, int] | None = None
+) -> Library:
+    """Code that is no kernel, through the cache. The baseline instruction set will do for it."""
+    target = Target("CPU", "generic", llvm.get_process_triple())
+    key = cache.key_for(compiler_version(), target.triple, source)
+    if (object_code := cache.read(key)) is None:
+        cache.write(key, object_code := compile_object(source, target))
+    return Library(object_code, symbols, imports)
 
 
 @contextlib.contextmanager

@@ -93,6 +93,32 @@ class Memory:
         return np.ndarray((count,), dtype, np.asarray(self))
 
 
+class MappedMemory(Memory):
+    """A part of a mapped file, whose pages all processes share until one writes to them."""
+
+    __slots__ = ("_mapping", "_offset")
+
+    def __init__(self, mapping: mmap.mmap, offset: int, nbytes: int) -> None:
+        global _used_bytes
+        self._mapping, self._offset = mapping, offset
+        self.address, self.nbytes = _address_of(mapping) + offset, nbytes
+        _used_bytes += nbytes
+
+    def __del__(self) -> None:
+        global _used_bytes
+        try:
+            _used_bytes -= self.nbytes
+        except (AttributeError, TypeError):  # As in `Memory`.
+            return
+
+    def release_pages(self) -> None:
+        """They are mapped again when they are next read, so any writes to them are lost."""
+        start = self._offset + -self._offset % mmap.PAGESIZE
+        if (length := (self._offset + self.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+            with contextlib.suppress(OSError):  # They may be locked.
+                self._mapping.madvise(mmap.MADV_DONTNEED, start, length)
+
+
 def _larger_idle_block(size: int) -> Block | None:
     """One of up to twice the size, so that sizes which keep changing need few fresh blocks."""
     global _idle_bytes

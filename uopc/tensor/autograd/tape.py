@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from uopc.engine.storage import LOCK
+from uopc.engine.locks import LOCK
 from uopc.errors import GradientError
 from uopc.ir.ops import Ops
 from uopc.ir.origins import calling_line

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from uopc.dtype import dtypes, to_dtype
+from uopc.engine.locks import LOCK
 from uopc.engine.realize import compute, prepare_to_overwrite
-from uopc.engine.storage import LOCK
 from uopc.engine.transfer import buffer_of_foreign, wait_for
 from uopc.errors import ArgumentError, DTypeError
 from uopc.ir import dag
@@ -24,6 +24,11 @@ _BFLOAT16 = "<V2"  # NumPy has no such type. This is PyTorch's name for it.
 
 # The memory that each tensor has handed out, by its id. A consumer keeps only the tensor alive.
 _exported: dict[int, set[object]] = {}
+
+
+def is_exported(memory: object) -> bool:
+    """Whether another library may write to it, unnoticed."""
+    return any(memory in memories for memories in list(_exported.values()))
 
 
 def exported(tensor: Core) -> dict[str, Any]:

@@ -24,6 +24,8 @@ trace_cache.py      The traces for one set of sizes, and the choice to replay, t
 trace.py            The tracers, and what the function did to its input tensors.
 compiled_call.py    A trace's plan, and how to run it. `call_vjp.py` gives its results a gradient.
 watcher.py          What the function read from Python objects, and changed in them.
+shortcut.py         The checks and the launch of a brief call, as generated code.
+saving.py           A trace as plain data, for the cache and for export.
 members.py          How to inspect those objects without running their code.
 """
 
@@ -35,7 +37,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from uopc import settings
 from uopc.dtype import default_types
-from uopc.engine.storage import LOCK
+from uopc.engine.locks import LOCK
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.jit.cache_key import FlatArguments, key_of, key_of_each
 from uopc.tensor.jit.members import MISSING
@@ -57,6 +59,29 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MAX_KEYS = 64
+_CALLS_BEFORE_A_SHORTCUT = 200  # They take about as long in Python as making one does.
+
+
+class _Plans(LRUCache[Any, SizeFamily]):
+    """A function's traces by their cache keys, and the shortcut for its usual call."""
+
+    def __init__(self) -> None:
+        super().__init__(_MAX_KEYS)
+        self.clear()
+
+    def clear(self) -> None:
+        super().clear()
+        self.shortcut: Callable[[Any], Any] | None = None
+        self.calls_to_shortcut = self._wait = _CALLS_BEFORE_A_SHORTCUT
+
+    def make_shortcut(self, replays: list[Any], args: Any, result: Any) -> None:
+        """Each attempt doubles the wait for the next, in case the calls keep changing."""
+        self.calls_to_shortcut = self._wait = 2 * self._wait
+        if replays and not settings.local.watched:
+            from uopc.tensor.jit.shortcut import make_shortcut
+
+            replay, object_guard = replays
+            self.shortcut = make_shortcut(replay, args, result, object_guard) or self.shortcut
 
 
 class jit(Generic[P, R]):
@@ -72,6 +97,8 @@ class jit(Generic[P, R]):
 
     _guards_objects = True
     _splits = False  # Whether the caller splits the function where it has to read a value.
+    _freezes = True  # Whether work on the tensors that it closes over is hoisted.
+    _on_trace: Any = None  # Sees each new trace before it runs: see `Call`.
 
     def __init__(
         self, function: Callable[P, R], prune: bool = False, *, varying: Varying | None = None
@@ -81,7 +108,7 @@ class jit(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         check_varying(function, {} if varying is None else varying)
         self._function, self._varying = function, varying
-        self._plans: LRUCache[Any, SizeFamily] = LRUCache(_MAX_KEYS)
+        self._plans = _Plans()
         self._explained: set[str] = set()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -115,15 +142,22 @@ class jit(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if mode.trace is not None:
             return self._function(*args, **kwargs)
-        flat = FlatArguments([], [self._function], Bindings(), [])
+        plans = self._plans
+        if plans.shortcut is not None and not kwargs:
+            with LOCK:
+                if (made := plans.shortcut((self._function, args))) is not None:
+                    return made  # type: ignore[no-any-return]
+        plans.calls_to_shortcut -= 1
+        replays: list[Any] | None = None if plans.calls_to_shortcut > 0 or kwargs else []
+        flat = FlatArguments([], [self._function], Bindings(), [], replays)
         arguments_key = key_of_each(args, flat), key_of(kwargs, flat) if kwargs else None
         key = arguments_key, settings.local.for_traces, mode.recording, default_types()
         try:
             with LOCK:
-                family = self._plans.get(key) or self._plans.put(
-                    key, SizeFamily(self._guards_objects)
-                )
+                family = plans.get(key) or plans.put(key, SizeFamily(self._guards_objects))
                 result = family.replay(flat)
+                if replays is not None:
+                    plans.make_shortcut(replays, args, result)
             if result is MISSING:  # Not under the lock: the function may wait for other threads.
                 result = self._trace(family, key, flat, args, kwargs)
             return cast(R, result)
@@ -151,7 +185,9 @@ class jit(Generic[P, R]):
             self._name(), reason, describe_axes(args, kwargs) if reason else (), declared
         )
         # A function's first trace gets a plan for its own sizes, whatever other functions have run.
-        call = Call(flat, args, kwargs, key[0], bool(others) or family.has_traced, self._splits)
+        may_share = bool(others) or family.has_traced
+        options = self._splits, self._freezes, self._on_trace
+        call = Call(flat, args, kwargs, key[0], may_share, *options)
         return family.trace_and_run(call, declared, report)
 
     def _declared_axes(self, args: Any, kwargs: Any) -> dict[tuple[int, int], str]:
@@ -165,6 +201,9 @@ class jit(Generic[P, R]):
         old_key = key if family.has_traced else others[0]
         old_sizes = (self._plans.peek(old_key) or family).last_sizes
         return changed_key(with_sizes(old_key, iter(old_sizes)), with_sizes(key, iter(flat.sizes)))
+
+
+TinyJit = jit
 
 
 class unguarded_jit(jit[P, R]):
@@ -184,10 +223,10 @@ class _InstancePlans:
 
     def __init__(self, owner: int = 0) -> None:
         self.owner = owner  # The id of the instance.
-        self._plans: dict[object, LRUCache[Any, SizeFamily]] = {}
+        self._plans: dict[object, _Plans] = {}
 
-    def of(self, method: object) -> LRUCache[Any, SizeFamily]:
-        return self._plans.get(method) or self._plans.setdefault(method, LRUCache(_MAX_KEYS))
+    def of(self, method: object) -> _Plans:
+        return self._plans.get(method) or self._plans.setdefault(method, _Plans())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _InstancePlans, ()

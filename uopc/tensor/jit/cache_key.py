@@ -36,6 +36,7 @@ class FlatArguments(NamedTuple):
     roots: list[Any]  # Where the object guard starts: the function, then the other objects.
     bindings: Bindings
     sizes: list[Dim]  # Of every axis of every tensor, in order. They are not in the key.
+    replays: list[Any] | None = None  # If set, a replay that a shortcut could make is noted here.
 
 
 def tensor_traits(tensor: Tensor) -> tuple[Any, ...]:

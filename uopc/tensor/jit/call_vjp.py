@@ -50,7 +50,7 @@ class CallVjp:
         ]
         self._inputs = [*inputs.values(), *self._own_parameters]
         self._is_reached = [leaf in ancestors for _, leaf in self._inputs]
-        self._reached = [index for index, (_, leaf) in inputs.items() if leaf in ancestors]
+        self.reached = [index for index, (_, leaf) in inputs.items() if leaf in ancestors]
         self._node, self._seed, self._device = node, buffer(None, value.shape, value.dtype), device
         self._derived: list[tuple[GuardCheck, dict[int, TracedResult]]] = []
         self._freed = any(ancestor.freed for ancestor in ancestors)
@@ -67,7 +67,7 @@ class CallVjp:
             node.freed = node.tracked = True
             return node
         # A dropped node, as after `realize`.
-        return GradNode(live_leaves([inputs[index]._grad_owner._node for index in self._reached]))
+        return GradNode(live_leaves([inputs[index]._grad_owner._node for index in self.reached]))
 
     def _node_for(self, given: Sequence[ValueAndNode], result: UOp, bound: Bindings) -> GradNode:
         values, nodes = zip(*given, *self._own_parameters, strict=True)

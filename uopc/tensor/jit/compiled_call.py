@@ -10,18 +10,20 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from uopc.engine.bound_plan import BoundPlan
+from uopc.engine.lazy import bind_plan
 from uopc.engine.realize import prepare_to_overwrite, realize
-from uopc.engine.signature import Repeat
+from uopc.engine.signature import Repeat, TracedGraph
 from uopc.engine.storage import MutationEpoch, Storage, buffer
+from uopc.engine.table import Table
 from uopc.engine.transfer import move
 from uopc.ir import dag
 from uopc.ir.symbolic import variables_in
 from uopc.ir.uop import UOp
 from uopc.tensor import layout
-from uopc.tensor.autograd.tape import ValueAndNode, live_leaves
+from uopc.tensor.autograd.tape import GradNode, ValueAndNode, live_leaves
+from uopc.tensor.interop.cuda_array import is_exported
 from uopc.tensor.jit.call_vjp import CallVjp, TracedResult
 from uopc.tensor.jit.tensor_guard import CachedInputs, TensorGuard
 from uopc.tensor.jit.trace import Trace, view_for_caller
@@ -30,6 +32,12 @@ from uopc.tensor.pytree import leaves_of, map_leaves
 from uopc.tensor.size_guards import Bindings
 from uopc.tensor.size_proxy import SizeProxy, unwrapped
 from uopc.tensor.tensor import Tensor
+
+if TYPE_CHECKING:
+    from uopc.engine.bound_plan import BoundPlan
+
+# Tensors that have changed before this many calls in a row are no longer taken to be frozen.
+_MAX_REFRESHES = 3
 
 
 class _TensorRef:
@@ -49,7 +57,7 @@ class _Outputs:
     """Sorts the tensors of an output pytree into inputs, `new` tensors and `views` of either."""
 
     def __init__(self, trace: Trace, tree: Any) -> None:
-        self._trace = trace
+        self.trace = trace
         tensors = {leaf._traced() for leaf in leaves_of(tree) if isinstance(leaf, Tensor)}
         self._aliases = Counter(tensor._storage for tensor in (*tensors, *trace.tracers))
         self._refs: dict[Tensor, _TensorRef] = {}
@@ -66,7 +74,7 @@ class _Outputs:
                 return float(leaf)
             return unwrapped(leaf)
         tensor = leaf._traced()
-        if tensor not in self._refs and self._trace.index_of(tensor) is None:
+        if tensor not in self._refs and self.trace.index_of(tensor) is None:
             if tensor._parent is not None and self._aliases[tensor._storage] > 1:
                 self.ref_to(tensor._parent)
                 self.views.append(tensor)
@@ -75,14 +83,34 @@ class _Outputs:
         return self._refs.setdefault(tensor, _TensorRef())
 
 
+class Replay(NamedTuple):
+    """One run of a call that wrote nothing, from which `shortcut.py` can make the next ones."""
+
+    compiled: CompiledCall
+    table: Table
+    inputs: Sequence[Tensor]
+    argument_of: dict[UOp, int]  # By placeholder.
+    has_a_closure: bool
+
+    def leaves_of(self, number: int) -> tuple[list[int], tuple[GradNode, ...]]:
+        """For one result, the arguments that its tape reaches, and the leaves in the closure."""
+        vjp, closure = self.compiled._new[number].vjp, self.compiled.guard.implicit_indices
+        is_new_leaf = self.compiled._new[number].requires_grad is not None
+        reached = [] if vjp is None or is_new_leaf else vjp.reached
+        nodes = [self.inputs[index]._grad_owner._node for index in reached if index in closure]
+        return [index for index in reached if index not in closure], live_leaves(nodes)
+
+
 class CompiledCall:
     """Everything that a traced call did. Each int here is the index of one of its inputs."""
 
-    def __init__(self, trace: Trace, result: Any, fallback_reason: str, may_share: bool) -> None:
-        """`may_share` is that of `plan_for`."""
+    def __init__(
+        self, trace: Trace, result: Any, fallback_reason: str, may_share: bool, freezes: bool
+    ) -> None:
+        """`may_share` is that of `plan_for`. If it `freezes`, work on its closure is hoisted."""
         self._may_share = may_share
-        self._trace, distinct = trace, len(trace.inputs) - len(trace.duplicates)
-        grads = _gradients_to_set(trace)
+        self.trace, distinct = trace, len(trace.inputs) - len(trace.duplicates)
+        self._input_count, grads = len(trace.inputs), _gradients_to_set(trace)
         outputs = _Outputs(trace, (result, grads))
         self._result, self._grads = outputs.tree
         self._new = [TracedResult.of(tensor, trace.tape_leaves) for tensor in outputs.new]
@@ -115,11 +143,20 @@ class CompiledCall:
         devices = {real.device for real in trace.inputs if not real._storage.follows_device}
         devices.update(new.device for new in self._new)
         self._device = "CUDA" if "CUDA" in devices else "CPU"  # One device runs the whole call.
-        self._plan: BoundPlan | None = None  # `_compile` sets this and its tables on the first run.
+        self.plan: BoundPlan | None = None  # `_compile` sets this and its tables on the first run.
+        self._frozen = {
+            index for index in self.guard.closure_indices if freezes and self._may_freeze(index)
+        }
+        self._refreshes = 0
+
+    def _may_freeze(self, index: int) -> bool:
+        tensor = self.trace.inputs[index]
+        is_in_place = tensor._view is None and tensor.device == self._device
+        return is_in_place and index in self.trace.placeholders and index not in self._writes
 
     def _find_writes(self) -> tuple[dict[int, UOp], dict[int, CallVjp]]:
         """The final value of each input that was written, and its tape if that has grown."""
-        trace, writes, vjps = self._trace, {}, {}
+        trace, writes, vjps = self.trace, {}, {}
         for index, (_, leaf) in trace.tape_leaves.items():
             if (tracer := trace.tracers[index])._storage.is_pending:
                 value, node = tracer._read()
@@ -129,60 +166,95 @@ class CompiledCall:
                     vjps[index] = CallVjp(trace.tape_leaves, value, node, tracer.device)
         return writes, vjps
 
-    def _compile(self) -> BoundPlan:
-        placeholders, implicit = self._trace.placeholders, self.guard.implicit_indices
-        writes = {placeholders[index]: value for index, value in self._writes.items()}
+    def graph(self) -> TracedGraph:
+        trace = self.trace
+        writes = {trace.placeholders[index]: value for index, value in self._writes.items()}
         values, devices = [new.value for new in self._new], [new.device for new in self._new]
-        plan = BoundPlan(
-            values,
-            devices,
-            writes,
-            self._device,
-            self._trace.host_calls,
-            self._trace.bindings,
-            self._may_share,
-            self._repeat(),
+        return TracedGraph(
+            values, devices, writes, self._device, trace.host_calls, trace.bindings, self._repeat()
         )
+
+    def frozen(self) -> dict[int, UOp]:
+        """The placeholders of the inputs on which work is hoisted."""
+        return {index: self.trace.placeholders[index] for index in self._frozen}
+
+    def returned(self) -> tuple[int, ...]:
+        """For each tensor that the function returns, its number in `TracedGraph.results`."""
+        refs = [leaf for leaf in leaves_of(self._result) if type(leaf) is _TensorRef]
+        return tuple([ref.index - self._input_count for ref in refs])
+
+    def why_not_standalone(self) -> str:
+        """Why a run of the plan, on any inputs of the right sizes, is not all that a call does."""
+        leaves = [] if self._result is None else leaves_of(self._result)
+        is_new = all(0 <= number < len(self._new) for number in self.returned())
+        reasons = {
+            "it takes part in a collective": self.trace.collectives,
+            "it returns something other than new tensors": not is_new
+            or len(leaves) != len(self.returned()),
+            "it reads the .grad of an earlier call": not all(self.trace.grad_was_none.values()),
+            "it depends on how its tensors share their memory": not self.guard.needs_only_sizes,
+        }
+        return self.guard.always_falls_back or next(
+            (x for x, is_so in reasons.items() if is_so), ""
+        )
+
+    def _compile(self) -> BoundPlan:
+        placeholders, implicit = self.trace.placeholders, self.guard.implicit_indices
+        plan = bind_plan(self.graph(), set(self.frozen().values()), self._may_share)
+        self.guard.forget_closure()
+        sources = set(plan.hoisted.sources)
+        self._hoisted_from = {i: node for i, node in placeholders.items() if node in sources}
         # The inputs that kernels read or write. With a cached closure, only the arguments matter.
         self._used = {i: node for i, node in placeholders.items() if node in plan.used}
         self._used_arguments = {i: node for i, node in self._used.items() if i not in implicit}
         self._written_arguments = [index for index in self._writes if index not in implicit]
-        self._plan = plan
+        self.plan = plan
         return plan
 
     def _repeat(self) -> Repeat[UOp] | None:
         """Size guards are checked for the counter's first value alone, so none may read it."""
-        repeat, guarded = self._trace.repeat, variables_in(self._trace.sizes.answers)
+        repeat, guarded = self.trace.repeat, variables_in(self.trace.sizes.answers)
         return None if repeat is None or repeat.counter in guarded else repeat
 
-    def run(self, tensors: list[Tensor], bindings: Bindings) -> Any:
-        """Replays the call. `tensors` has the inputs, and the outputs are appended to it."""
-        plan = self._plan or self._compile()
+    def run(self, tensors: list[Tensor], bindings: Bindings, replays: Any = None) -> Any:
+        """Replays the call. `tensors` has the inputs, and the outputs are appended to it.
+
+        If a shortcut could have made this run, it is appended to `replays`.
+        """
+        plan = self.plan or self._compile()
         for index, requires_grad in self._new_requires_grad.items():
             tensors[index].requires_grad = requires_grad
         cached = tensors if isinstance(tensors, CachedInputs) else None
-        used = self._used_arguments if cached else self._used
-        realize([tensors[index]._storage for index in used])
-        if cached and cached.closure.epoch is not MutationEpoch.current:
-            cached, used = None, self._used
-            realize([tensors[index]._storage for index in used])
-        leaves = self._trace.tape_leaves
+        if cached:
+            realize([tensors[index]._storage for index in self._used_arguments])
+        if cached and cached.closure.epoch is MutationEpoch.current:
+            used, self._refreshes = self._used_arguments, 0
+        else:
+            cached, plan = None, self._realize_and_hoist(tensors)
+            used = self._used
+        leaves = self.trace.tape_leaves
         before = [tensors[index]._read() for index in leaves] if self._is_differentiable else ()
-        addresses, copies = self._locate(tensors, used, plan)
-        written = self._written_arguments if cached else self._writes
+        addresses, copies, reads = self._locate(tensors, used, plan)
+        table, written = Table(), self._written_arguments if cached else self._writes
+        table.reads = reads + cached.storages["memory"] if cached else reads
         if self._writes:
             in_closure = cached.storages["written"] if cached else []
             storages = [copies.get(i) or tensors[i]._storage for i in written] + in_closure
             if aliased := [storage for storage in storages if storage.may_be_aliased]:
                 prepare_to_overwrite(aliased)
-        table = plan.layout(addresses, cached.closure.addresses if cached else ())
+            table.writes = [storage.memory for storage in storages]
+        words = plan.layout(addresses, cached.closure.addresses if cached else ())
         if not cached and self.guard.stable_epoch is MutationEpoch.current:
-            self.guard.cache_closure(tensors, self._writes, copies, table)
-        take_size = functools.partial(self.guard.take_size, bindings) if self._reads_sizes else None
+            self.guard.cache_closure(tensors, self._writes, copies, words)
+        if self._reads_sizes:
+            table.after_reading_a_size = functools.partial(self.guard.take_size, bindings)
         try:
-            memories = plan.run(table, bindings, take_size)
+            memories = plan.run(table, words, bindings)
         except IndexError as error:
             raise IndexError(bindings.text_for_caller(str(error))) from None
+        if replays is not None and self._allows_a_shortcut(plan, table, bool(cached)):
+            arguments = {node: index for index, node in self._used_arguments.items()}
+            replays.append(Replay(self, table, tensors, arguments, bool(cached)))
         for index, memory in enumerate(memories):
             new = self._new[index]
             like = new.value
@@ -200,11 +272,41 @@ class CompiledCall:
             return tensors[self._result.index]
         return _resolve(self._result, tensors, bindings)
 
+    def _allows_a_shortcut(self, plan: BoundPlan, table: Table, is_cached: bool) -> bool:
+        has_effects = self._has_effects or self._new_requires_grad or self.trace.targets
+        if has_effects or self.trace.grad_was_none or self.why_not_standalone():
+            return False
+        is_in_order = self.returned() == tuple(range(len(self._new)))
+        has_stable_closure = is_cached or not self.guard.implicit_indices
+        # A constant that is a tensor's value may move, with no change of the epoch.
+        is_plain = plan.graph.device == "CPU" and not self.trace.host_calls and not plan.constants
+        is_brief = plan.plan.is_brief(table) and not self._is_differentiable
+        return is_in_order and has_stable_closure and is_plain and is_brief
+
+    def _realize_and_hoist(self, inputs: Sequence[Tensor]) -> BoundPlan:
+        """Both may let other threads in, so it goes on until there is nothing left to do."""
+        refreshes, self._refreshes = self._refreshes, 0
+        while True:
+            plan = self.plan or self._compile()
+            realize([inputs[index]._storage for index in (*self._used, *self._hoisted_from)])
+            # After a `read`, any write makes a new version.
+            versions = {x: inputs[index]._storage.read() for index, x in self._hoisted_from.items()}
+            if (changed := plan.hoisted.changed(versions)) == []:
+                return plan
+            refreshes = self._refreshes = refreshes + bool(changed)
+            thawed = {x for x, version in versions.items() if is_exported(version.arg.memory)}
+            thawed.update(changed or () if refreshes >= _MAX_REFRESHES else ())
+            if thawed:
+                self._frozen -= {i for i, node in self._hoisted_from.items() if node in thawed}
+                self.plan, refreshes, self._refreshes = None, 0, 0
+            else:
+                plan.hoisted.refresh(versions)
+
     def _locate(
         self, inputs: Sequence[Tensor], used: dict[int, UOp], plan: BoundPlan
-    ) -> tuple[dict[UOp, int], dict[int, Storage]]:
-        """Each input's address, and the copies made of those that cannot be used where they are."""
-        addresses, copies, device = {}, {}, self._device
+    ) -> tuple[dict[UOp, int], dict[int, Storage], list[Any]]:
+        """The addresses, the copies of inputs that cannot be used in place, and the memory."""
+        addresses, copies, memories, device = {}, {}, [], self._device
         for index, placeholder in used.items():
             tensor = inputs[index]
             storage = tensor._storage
@@ -222,8 +324,9 @@ class CompiledCall:
                     storage = copies[index] = Storage(tensor._read()[0], device)
                     realize([storage])
                     offset = 0
-            addresses[placeholder] = storage.value.arg.memory.address + (offset or 0)
-        return addresses, copies
+            memories.append(memory := storage.value.arg.memory)
+            addresses[placeholder] = memory.address + (offset or 0)
+        return addresses, copies, memories
 
     def _finish_writes(
         self, inputs: Sequence[Tensor], written: Collection[int], copies: dict[int, Storage],
@@ -248,7 +351,7 @@ class CompiledCall:
                 view.requires_grad = output.requires_grad
         for index, grad in self._grads.items():
             tensors[index]._grad = tensors[grad.index] if type(grad) is _TensorRef else grad
-        for index in self._trace.grads_found:
+        for index in self.trace.grads_found:
             if not tensors[index]._is_leaf:  # The gradient stops here, as at a dropped tape.
                 for leaf in live_leaves([tensors[index]._grad_owner._node]):
                     leaf.tensor._grad = INCOMPLETE_GRAD

@@ -13,8 +13,9 @@ from collections.abc import Hashable, Mapping
 from typing import Any, TypeAlias
 
 from uopc import settings
-from uopc.engine.dynamic import MAX_SIZE, own_plans, varying_size
-from uopc.engine.storage import LOCK
+from uopc.engine.dynamic import MAX_SIZE, own_plans
+from uopc.engine.locks import LOCK
+from uopc.engine.signature import varying_size
 from uopc.ir.uop import Dim, UOp
 from uopc.tensor.jit.cache_key import FlatArguments
 from uopc.tensor.jit.members import MISSING

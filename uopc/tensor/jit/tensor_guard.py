@@ -18,12 +18,10 @@ from uopc.ir.symbolic import variables_in
 from uopc.ir.uop import UOp
 from uopc.tensor import layout
 from uopc.tensor.autograd.tape import ancestry
-from uopc.tensor.jit.cache_key import strides_key, tensor_traits
+from uopc.tensor.jit.cache_key import DENSE, strides_key, tensor_traits
 from uopc.tensor.jit.trace import Trace
 from uopc.tensor.size_guards import Bindings, GuardCheck
 from uopc.tensor.tensor import Tensor
-
-_MIN_CACHED_CLOSURE = 4  # A closure with fewer tensors is not worth caching.
 
 
 class SizeReadMisfit(Exception):
@@ -37,10 +35,14 @@ class ClosureCache:
         self, tensors: list[Tensor], written: list[Tensor], addresses: list[int], epoch: object
     ) -> None:
         self.addresses, self.epoch = array("q", addresses), epoch
-        self.storages = storages = {
+        owned = [tensor._storage.buffer for tensor in tensors]
+        storages: dict[str, list[Any]] = {
             "all": [tensor._storage for tensor in tensors],
+            "memory": [version.arg.memory for version in owned if version is not None],
             "written": [tensor._storage for tensor in written],
         }
+
+        self.storages = storages
 
         def invalidate(_: object) -> None:
             MutationEpoch.bump()
@@ -74,20 +76,22 @@ class TensorGuard:
         The trace saw `distinct` different tensors. A `reason` makes every call fall back.
         """
         self._trace, self._alias_sensitive, self._distinct = trace, alias_sensitive, distinct
-        self._fallback_reason, self._observable_copies = reason, trace.observable_copies()
+        self.always_falls_back, self._observable_copies = reason, trace.observable_copies()
         implicit = trace.implicit_inputs
         self.implicit_indices = range(len(trace.inputs) - len(implicit), len(trace.inputs))
         pairs = zip(self.implicit_indices, implicit, strict=True)
         closure = {index for index, source in pairs if source.closed_over is not None}
+        self.closure_indices = closure
         # A tensor's strides never change, so those in the closure need no check.
         self._strides = {i: strides for i, strides in trace.strides.items() if i not in closure}
-        self._may_cache_closure = len(closure) == len(implicit) >= _MIN_CACHED_CLOSURE
+        self._may_cache_closure = len(closure) == len(implicit) > 0
         # A size guard is checked as soon as it can be: before the run, or once a size is read.
         self.sizes_read = reads = list(trace.sizes.from_data)
         answers: list[dict[UOp, int]] = [{} for _ in range(len(reads) + 1)]
         for size, answer in trace.sizes.answers.items():
             needed = [reads.index(var) + 1 for var in variables_in([size]) if var in reads]
             answers[max(needed, default=0)][size] = answer
+        self.size_answers = answers
         self._sizes, *self._after_read = [GuardCheck(each) if each else None for each in answers]
         self._closure: ClosureCache | None = None
         self._last_epoch: object = None
@@ -149,6 +153,9 @@ class TensorGuard:
         is_current = self._closure.epoch is MutationEpoch.current
         return inputs if is_current and len(storages) == len(arguments) else None
 
+    def forget_closure(self) -> None:
+        self._closure = None
+
     def cache_closure(
         self, inputs: list[Tensor], writes: Iterable[int], copied: Iterable[int], table: list[int]
     ) -> None:
@@ -159,10 +166,16 @@ class TensorGuard:
             written = [inputs[index] for index in writes if index in self.implicit_indices]
             self._closure = ClosureCache(tensors, written, table, self.stable_epoch)
 
+    @property
+    def needs_only_sizes(self) -> bool:
+        """Whether it passes for any dense inputs of the right sizes that share no memory."""
+        is_dense = all(strides is DENSE for strides in self._strides.values())
+        return is_dense and not (self._observable_copies or self._trace.duplicates)
+
     def fallback_reason(self, inputs: Sequence[Tensor], bindings: Bindings) -> str:
         """Why this call must run eagerly, as a new trace would be no better, or ""."""
-        if self._fallback_reason or not (self._alias_sensitive or self._observable_copies):
-            return self._fallback_reason
+        if self.always_falls_back or not (self._alias_sensitive or self._observable_copies):
+            return self.always_falls_back
         for test, view in self._observable_copies:
             if layout.holds_now(test, view, bindings.numbers()):
                 return "at these sizes a reshape or contiguous() is a view, and it is written to"

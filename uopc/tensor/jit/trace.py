@@ -11,8 +11,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from uopc.engine.dynamic import varying_size
-from uopc.engine.signature import HostCall, Repeat
+from uopc.engine.signature import HostCall, Repeat, varying_size
 from uopc.engine.storage import Storage, buffer
 from uopc.errors import JitError
 from uopc.ir import dag

@@ -9,10 +9,11 @@ retried with exponential backoff in case the function has settled.
 
 import gc
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from uopc.engine.storage import LOCK, run_with_next_realize
+from uopc.engine.locks import LOCK
+from uopc.engine.storage import run_with_next_realize
 from uopc.errors import JitError
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.jit import members
@@ -24,7 +25,7 @@ from uopc.tensor.jit.tensor_guard import SizeReadMisfit
 from uopc.tensor.jit.trace import Trace
 from uopc.tensor.jit.watcher import AccessPath, Mutation, Watcher, holds_a_tensor
 from uopc.tensor.pytree import leaves_of
-from uopc.tensor.size_guards import Bindings, NeedsTheNumber
+from uopc.tensor.size_guards import NeedsTheNumber
 from uopc.tensor.size_proxy import sizes_still_shown
 from uopc.tensor.tensor import Tensor
 
@@ -46,6 +47,8 @@ class Call(NamedTuple):
     arguments_key: Any
     may_share: bool  # As in `plan_for`.
     splits: bool  # Whether the caller can split the function where it reads a value.
+    freezes: bool  # Whether work on the closure is hoisted.
+    on_trace: Callable[[CompiledCall, list[Tensor], str], None] | None  # And why it is not kept.
 
 
 class _CachedTrace(NamedTuple):
@@ -53,10 +56,12 @@ class _CachedTrace(NamedTuple):
     object_guard: ObjectGuard | None
     rebound: Sequence[MemberKey]  # Where the extra results go, in each owner that the guard finds.
 
-    def run(self, inputs: list[Tensor], owners: Sequence[Any], bindings: Bindings) -> Any:
-        if reason := self.compiled.guard.fallback_reason(inputs, bindings):
+    def run(self, inputs: list[Tensor], owners: Sequence[Any], flat: FlatArguments) -> Any:
+        if reason := self.compiled.guard.fallback_reason(inputs, flat.bindings):
             raise EagerFallback(reason)
-        result = self.compiled.run(inputs, bindings)
+        result = self.compiled.run(inputs, flat.bindings, None if self.rebound else flat.replays)
+        if flat.replays:
+            flat.replays.append(self.object_guard)
         if self.rebound:
             result, values = result
             for owner, key, value in zip(owners, self.rebound, values, strict=True):
@@ -97,7 +102,7 @@ class TraceCache:
             elif not bindings.has_conflict:
                 misses, self._misses, self._fallback_reason = self._misses, 0, ""
                 try:
-                    return cached.run(inputs, owners, bindings)
+                    return cached.run(inputs, owners, flat)
                 except SizeReadMisfit as misfit:
                     self._misses, self.has_misfit, reason = misses, True, reason or str(misfit)
                     bindings.forget(cached.compiled.guard.sizes_read)
@@ -128,9 +133,13 @@ class TraceCache:
             uncacheable = "it keeps a tensor that it made, where a replay cannot put a new one"
         inputs, owners = trace.take_inputs(), [mutation.owner.value for mutation in mutations]
         try:
+            if call.on_trace is not None:
+                rebinds = "it stores a tensor in an object" * bool(new.rebound)
+                reason = watcher.unguardable or uncacheable or rebinds
+                call.on_trace(new.compiled, inputs.copy(), reason)
             with LOCK:
                 self._store(new, uncacheable, watcher.unguardable)
-                return new.run(inputs, owners, flat.bindings)
+                return new.run(inputs, owners, flat)
         except (EagerFallback, SizeReadMisfit) as error:
             if not new.rebound:  # The next run will repeat the mutations.
                 _undo(mutations)
@@ -203,7 +212,7 @@ class TraceCache:
             uncacheable = "it changes an array or a set"
         rebound = [] if uncacheable else mutations
         outputs = (result, [mutation.new for mutation in rebound]) if rebound else result
-        compiled = CompiledCall(trace, outputs, fallback, call.may_share)
+        compiled = CompiledCall(trace, outputs, fallback, call.may_share, call.freezes)
         for owner, key, old, new in mutations:
             self._lifted.update(dict.fromkeys(_paths_to_tensors(new, owner.path / key)))
             for path in _paths_to_tensors(old, owner.path / key):

@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from uopc.dtype import Number, convert, dtypes
-from uopc.engine.dynamic import MAX_SIZE, varying_size
+from uopc.engine.dynamic import MAX_SIZE
+from uopc.engine.signature import varying_size
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.ir import dag, symbolic
 from uopc.ir.ops import Ops

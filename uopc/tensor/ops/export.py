@@ -7,8 +7,8 @@ import numpy as np
 
 from uopc import settings
 from uopc.dtype import dtypes, from_bfloat16_bits, storage_type
+from uopc.engine.locks import LOCK
 from uopc.engine.realize import fetch
-from uopc.engine.storage import LOCK
 from uopc.errors import DTypeError, ShapeError
 from uopc.ir import dag, symbolic
 from uopc.ir.uop import upper
@@ -22,6 +22,8 @@ class ExportOps(TensorBase):
     def _bits(self) -> Array:
         """A copy of the elements, in their storage type."""
         shape = [symbolic.evaluate(size) for size in self.shape]
+        if mode.trace is None:
+            self.realize()  # Without the lock, which it could not let go of otherwise.
         with LOCK:
             memory = fetch(self._realized_value(), self.device)
             return memory.array(storage_type(self.dtype), math.prod(shape)).reshape(shape).copy()

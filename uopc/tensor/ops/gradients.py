@@ -2,7 +2,8 @@
 
 from typing import Self
 
-from uopc.engine.storage import LOCK, run_with_next_realize
+from uopc.engine.locks import LOCK
+from uopc.engine.storage import run_with_next_realize
 from uopc.errors import DeviceError, DTypeError, GradientError, ShapeError
 from uopc.ir.uop import UOp
 from uopc.tensor.autograd.tape import ancestry, dropped_error, free, mode, propagate, recording

@@ -5,8 +5,9 @@ from io import BufferedReader
 from typing import Any, Self
 
 from uopc.dtype import DType, dtypes, from_bfloat16_bits
-from uopc.engine.storage import LOCK, all_or_nothing, buffer
-from uopc.engine.transfer import buffer_from_file, move
+from uopc.engine.locks import LOCK
+from uopc.engine.storage import all_or_nothing, buffer
+from uopc.engine.transfer import buffer_from_file, buffer_of_mapped, move
 from uopc.errors import DTypeError, JitError, ShapeError
 from uopc.ir import dag
 from uopc.ir.ops import PARTIAL_WRITES
@@ -30,6 +31,16 @@ class LifecycleOps(TensorBase):
         value = buffer_from_file(file, shape, dtype, device)
         tensor = cls._on(device, value, None, owns_buffer=True)
         tensor._set_grad_node(GradNode())
+        return tensor
+
+    @classmethod
+    def _from_mapped(
+        cls, memory: Any, identity: str | None, shape: tuple[int, ...], dtype: DType
+    ) -> Self:
+        """A tensor over a mapped file. On a GPU it is a copy."""
+        value = buffer_of_mapped(memory, identity, shape, dtype, device := device_of(None))
+        tensor = cls._leaf_on(device, value, owns_buffer=True)
+        tensor._storage.may_be_aliased = True  # So that a write makes a new version.
         return tensor
 
     @classmethod

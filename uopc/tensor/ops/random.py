@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from uopc.dtype import DType, DTypeLike, default_float, dtypes, to_dtype
-from uopc.engine.storage import LOCK
+from uopc.engine.locks import LOCK
 from uopc.engine.transfer import move
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.ir import dag

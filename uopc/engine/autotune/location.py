@@ -1,0 +1,48 @@
+"""Where the tuning database keeps its entries, and whether they have changed.
+
+A cached plan has to know that, and must not need the compiler to find out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+from uopc import settings
+from uopc.target import Target
+
+generation = 0  # Bumped when this process changes a schedule, to invalidate the plans in memory.
+
+
+class Machine(NamedTuple):
+    device: str
+    arch: str
+    features: str
+    threads: int
+
+    @staticmethod
+    def of(target: Target) -> Machine:
+        described = target.features + "tf32" * target.tf32
+        features = hashlib.blake2b(described.encode(), digest_size=4).hexdigest()
+        return Machine(target.device, target.arch, features, target.threads)
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+
+def folder() -> Path:
+    chosen = settings.current().tuning
+    return Path(chosen).expanduser() if chosen else settings.cache_folder() / "tuning"
+
+
+def stamps(ast_keys: list[str], target: Target) -> list[str]:
+    """For each kernel, a digest of its entry, or "" if it has none."""
+    found = dict.fromkeys(ast_keys, "")
+    with contextlib.suppress(OSError, RuntimeError):
+        if (entries := folder() / str(Machine.of(target))).is_dir():
+            for key in found:
+                with contextlib.suppress(OSError):
+                    found[key] = hashlib.sha256((entries / f"{key}.json").read_bytes()).hexdigest()
+    return [found[key] for key in ast_keys]

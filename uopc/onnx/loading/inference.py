@@ -1,0 +1,37 @@
+"""Prepares an imported Program for inference, where its weights never change.
+
+Work on those is hoisted by the compiler. What is left to do here is to drop dead nodes, and to mark
+the convolutions whose weights can be transformed beforehand.
+"""
+
+from uopc.graph import Node, Program
+from uopc.graph.check import CheckedGraph
+from uopc.graph.records import Parts
+from uopc.onnx.loading import MAIN
+from uopc.onnx.ops.winograd import FROZEN_CONV
+from uopc.onnx.registry import type_of_op
+
+_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+
+
+def prepare_for_inference(program: Program) -> None:
+    checked, old = program._checked()[MAIN], program.graphs.pop(MAIN)
+    nodes, frozen = [], {None, *old.params}
+    for node in _live_nodes(checked):
+        kind = type_of_op(node.op)
+        if frozen.issuperset(node.inputs) and not kind.startswith(_RANDOM):
+            frozen.update(node.outputs)
+        is_marked = kind == "Conv" and node.inputs[1] in frozen
+        nodes.append(node._replace(op=FROZEN_CONV) if is_marked else node)
+    read = {name for node in nodes for name in node.inputs} | set(old.outputs.values())
+    params = [spec for name, spec in old.params.items() if name in read]
+    program.graph(MAIN)._add_parts(Parts([*old.inputs.values()], params, nodes, old.outputs))
+
+
+def _live_nodes(graph: CheckedGraph) -> list[Node]:
+    wanted, nodes = set[str | None](graph.outputs.values()), []
+    for node, _ in reversed(graph.steps):
+        if not wanted.isdisjoint(node.outputs):
+            nodes.append(node)
+            wanted.update(node.inputs)
+    return nodes[::-1]
