@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from uopc.dtype import DType, dtypes
     from uopc.engine.counters import GlobalCounters
     from uopc.profiling import profile
-    from uopc.tensor import Tensor, custom_gradient, no_grad
+    from uopc.tensor import Tensor, no_grad
+    from uopc.tensor.custom_gradient import custom_gradient
     from uopc.tensor.jit import TinyJit, jit
-    from uopc.tensor.subgraphs import checkpoint, scan, while_loop
+    from uopc.tensor.subgraphs import scan, while_loop
+    from uopc.tensor.subgraphs.checkpoint import checkpoint
     from uopc.tensor.variable import Variable
 
 __all__ = [

@@ -55,7 +55,7 @@ def model(folder):
 def test_nothing_compiles_or_grows_after_the_second_token(model, monkeypatch):
     tokens = model.generate(IDS, 1000, temperature=2, top_k=30, top_p=0.95)
     assert len([next(tokens), next(tokens)]) == 2
-    monkeypatch.setattr("uopc.engine.compile.code_key", None)  # Any new kernel would call it.
+    monkeypatch.setattr("uopc.engine.planner.code_key", None)  # Any new kernel would call it.
     used = {GlobalCounters.mem_used for _ in tokens}
     assert len(used) == 1
     for length in 1, 2, 255, 256, 257, 700:

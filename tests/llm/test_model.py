@@ -51,7 +51,7 @@ def test_logits_of_new_lengths_share_a_plan(folder, monkeypatch):
             logits = model(Tensor([ids := (IDS * 6)[:length]])).numpy()
         np.testing.assert_allclose(logits, [reference(ids)], atol=1e-4)
         if length == 2:
-            monkeypatch.setattr("uopc.engine.compile.code_key", None)  # A new kernel would call it.
+            monkeypatch.setattr("uopc.engine.planner.code_key", None)  # A new kernel would call it.
 
 
 def test_bad_ids_are_refused(folder):

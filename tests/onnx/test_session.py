@@ -255,9 +255,10 @@ def test_a_convolution_by_tiles_gives_the_same_results(padding):
     model = model_of(text, taps=normal(64, 64, 3, 3) / 64, bias=normal(64))
     session = onnx.InferenceSession(model)
     for batch, height in (1, 5), (3, 5), (2, 2):
-        launched = GlobalCounters.kernel_count
         assert_right(model, session, x=normal(batch, 64, height, 6))
-        assert GlobalCounters.kernel_count - launched > 16  # A matmul for each point of a tile.
+    before = GlobalCounters.global_ops
+    (y,) = session.run(None, {"x": normal(2, 64, 40, 6)})
+    assert GlobalCounters.global_ops - before < 0.75 * y.size * 2 * 9 * 64  # Fewer than directly.
 
 
 def test_an_imported_model_can_be_trained():

@@ -5,7 +5,7 @@ import onnxruntime
 
 from tests.peers import exports
 from uopc import onnx
-from uopc.engine.bound_plan import BoundPlan
+from uopc.engine.executable import Executable
 
 
 def pairs_of_outputs(model, feeds):
@@ -19,10 +19,16 @@ def assert_alike(model, feeds, tolerance=1e-4):
 
 
 def test_minilm_takes_fifty_lengths_with_three_plans(monkeypatch):
-    plans, run = set(), BoundPlan.run
-    monkeypatch.setattr(BoundPlan, "run", lambda self, *rest: plans.add(self) or run(self, *rest))
+    plans, run = set(), Executable.run
+
+    def run_and_note(self, *rest):
+        if len(self.spec.steps) > 20:  # The others pack weights.
+            plans.add(self.spec.steps)
+        return run(self, *rest)
+
+    monkeypatch.setattr(Executable, "run", run_and_note)
     assert_alike(exports.minilm(), [exports.sentences(1, n) for n in range(2, 152, 3)])
-    assert len(plans) <= 3
+    assert 1 <= len(plans) <= 3
 
 
 def test_minilm_with_padded_batches():

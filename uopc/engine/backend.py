@@ -10,8 +10,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -20,7 +19,7 @@ from uopc import settings
 from uopc.runtime.cpu import llvm
 from uopc.runtime.cpu.launch import CpuLaunch, CpuLaunchList
 from uopc.runtime.devices import MEMORY, AnyMemory
-from uopc.runtime.steps import Argument, Compiled, EntryPoint, LaunchList
+from uopc.runtime.steps import Argument, EntryPoint, LaunchList
 from uopc.target import Target, converts_float16
 
 if TYPE_CHECKING:
@@ -62,12 +61,6 @@ class Backend(Protocol):
     def compiler_version(self) -> str: ...
 
     def compile(self, source: str) -> bytes: ...
-
-    def compile_all(self, sources: Iterable[str]) -> Generator[Compiled, None, None]:
-        """In any order."""
-        for number, source in enumerate(sources):
-            began = time.perf_counter()
-            yield Compiled(number, self.compile(source), time.perf_counter() - began)
 
     def listings(self, source: str) -> Iterator[tuple[str, str | bytes]]:
         """The names and contents of the files in which DUMP shows the source and its code."""
@@ -112,11 +105,6 @@ class CpuBackend(Backend):
 
     def compile(self, source: str) -> bytes:
         return llvm.compile_object(source, self.target)
-
-    def compile_all(self, sources: Iterable[str]) -> Generator[Compiled, None, None]:
-        from uopc.runtime.cpu import compile_pool
-
-        return compile_pool.compile_all(sources, self.target)
 
     def listings(self, source: str) -> Iterator[tuple[str, str | bytes]]:
         yield "source.ll", source

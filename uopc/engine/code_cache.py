@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from uopc.engine.backend import Launcher, backend_for
 from uopc.runtime import cache
@@ -11,6 +12,10 @@ from uopc.runtime.formulas import from_json
 from uopc.runtime.steps import EntryPoint
 from uopc.target import Target
 from uopc.util.lru import LRUCache
+
+if TYPE_CHECKING:
+    from uopc.ir.kernel import Kernel
+    from uopc.ir.opts import Opt
 
 
 class CompiledKernel(NamedTuple):
@@ -36,6 +41,10 @@ class LoadedKernel(NamedTuple):
 
 
 _loaded: LRUCache[str, LoadedKernel] = LRUCache(512)  # Plans also keep their own kernels loaded.
+
+
+def code_key(kernel: Kernel, target: Target, opts: Sequence[Opt] | None) -> str:
+    return cache.key_for(kernel.ast.key, target, backend_for(target).compiler_version(), opts)
 
 
 def find(key: str, target: Target) -> LoadedKernel | None:

@@ -6,14 +6,14 @@ one copy of a packed weight. If those versions come from files, all processes do
 
 import hashlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from uopc.engine.plan_cache import evaluate
+from uopc.engine.plan_cache import evaluate, evaluate_each
 from uopc.engine.rounding import is_float_sum
 from uopc.engine.signature import GraphSignature, bits_of, reachable
-from uopc.engine.storage import memory_of
+from uopc.engine.storage import memory_of, nbytes_of
 from uopc.ir.uop import UOp
 from uopc.runtime import cache, weight_files
 from uopc.runtime.cpu.memory import MappedMemory, Memory
@@ -76,14 +76,23 @@ class HoistedValues:
         if self._device == "CPU":
             found |= _load({x: name for x, name in names.items() if x not in found})
         missing = [group for group in groups if not found.keys() >= set(group.tracers)]
-        if missing:
-            tracers = [tracer for group in missing for tracer in group.tracers]
-            recipes = [recipe for group in missing for recipe in group.recipes]
-            made = dict(zip(tracers, evaluate(recipes, self._device, {}, versions), strict=True))
-            found |= made | _store({x: (names[x], memory) for x, memory in made.items()})
-            for node in {versions.get(node, node) for group in missing for node in group.buffers}:
-                if isinstance(node.arg.identity, str) and isinstance(node.arg.memory, MappedMemory):
-                    node.arg.memory.release_pages()
+        recipes = {
+            x: y for group in missing for x, y in zip(group.tracers, group.recipes, strict=True)
+        }
+
+        def computed(tracers: Sequence[UOp]) -> Iterable[AnyMemory]:
+            values = [recipes[tracer] for tracer in tracers]
+            if groups is self._exact:
+                return evaluate_each(values, self._device, versions)
+            return evaluate(values, self._device, {}, versions) if values else ()
+
+        keys = {tracer: key for tracer in recipes if (key := _key_on_disk(names[tracer]))}
+        stored = _store(keys, computed) if keys else {}
+        rest = [tracer for tracer in recipes if tracer not in stored]
+        found |= stored | dict(zip(rest, computed(rest), strict=True))
+        for node in {versions.get(node, node) for group in missing for node in group.buffers}:
+            if isinstance(node.arg.identity, str) and isinstance(node.arg.memory, MappedMemory):
+                node.arg.memory.release_pages()
         for tracer, memory in found.items():
             _shared[names[tracer]] = memory
         return found
@@ -123,11 +132,13 @@ def _load(names: Mapping[UOp, _Name]) -> dict[UOp, AnyMemory]:
     return found
 
 
-def _store(made: Mapping[UOp, tuple[_Name, AnyMemory]]) -> dict[UOp, AnyMemory]:
-    """Returns the mapped copies of those that it could store."""
-    keys = {tracer: key for tracer, (name, _) in made.items() if (key := _key_on_disk(name))}
-    arrays = [np.asarray(made[tracer][1]) for tracer in keys]
-    stored = keys and weight_files.store(cache.key_for([*keys.values()]), arrays)
-    for key, memory in zip(keys.values(), stored or (), strict=False):
+def _store(
+    keys: Mapping[UOp, str], computed: Callable[[Sequence[UOp]], Iterable[AnyMemory]]
+) -> dict[UOp, AnyMemory]:
+    """Writes each as it comes, so that one buffer serves all. Returns them mapped, or none."""
+    arrays = (np.asarray(memory) for memory in computed(list(keys)))
+    nbytes = sum(map(nbytes_of, keys))
+    stored = weight_files.store(cache.key_for([*keys.values()]), arrays, nbytes) or ()
+    for key, memory in zip(keys.values(), stored, strict=False):
         cache.write_json(key, memory.stored)
-    return dict(zip(keys, stored or (), strict=False))
+    return dict(zip(keys, stored, strict=False))

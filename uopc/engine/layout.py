@@ -1,5 +1,6 @@
 """A plan before anything is scheduled or compiled: its kernels, in their order."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from uopc.engine.backend import target_of
@@ -28,11 +29,15 @@ class PlanLayout(NamedTuple):
         return list({call.kernel.ast: call.kernel for call in self.launches.values()}.values())
 
 
-def lay_out(signature: GraphSignature, target: Target, form: PlanForm | None = None) -> PlanLayout:
+def lay_out(
+    signature: GraphSignature, target: Target, form: PlanForm | None = None,
+    on_kernel: Callable[[Kernel], None] | None = None,
+) -> PlanLayout:  # fmt: skip
+    """`on_kernel` is that of `cut_into_kernels`."""
     hints, resized, sizes, _ = form or PlanForm(signature.hints())
     nodes, leaves = signature.abstract(hints, resized)
     outputs = [nodes[signature.node_ids[output]] for output in signature.outputs]
-    graph = cut_into_kernels(outputs, target, len(signature.host_calls))
+    graph = cut_into_kernels(outputs, target, len(signature.host_calls), on_kernel)
     graph = with_host_calls(graph, [leaves[call.received_slot] for call in signature.host_calls])
     ordered = order(graph, signature.replaces)
     # A loop's count and strides are evaluated once for a run, so they could not follow a counter.

@@ -1,7 +1,7 @@
 """Finds the plan for a graph: a cached one, that of a graph with other sizes, or a new one."""
 
 import contextlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from uopc import settings
@@ -18,6 +18,8 @@ from uopc.engine.table import Table
 from uopc.ir.uop import UOp
 from uopc.runtime.devices import AnyMemory, on
 from uopc.util.lru import LRUCache
+
+_MIN_SHARING = 3  # A symbolic kernel takes about as long to compile as two fixed ones.
 
 
 class _Family:
@@ -109,8 +111,40 @@ def evaluate(
 
     `words` overrides BUFFERs' addresses and VARs' bits, and `versions` has BUFFERs for tracers.
     """
-    signature, actual = GraphSignature(values, [None] * len(values)), versions or {}
-    plan = _own_plan(signature, _key_of(signature, device))
+    signature = GraphSignature(values, [None] * len(values))
+    return _run(_own_plan(signature, _key_of(signature, device)), signature, words, versions or {})
+
+
+def evaluate_each(
+    values: Sequence[UOp], device: str, versions: Mapping[UOp, UOp]
+) -> Iterator[AnyMemory]:
+    """Like `evaluate`, but one at a time. Those that differ only in their sizes share a plan."""
+    signatures = [GraphSignature([value], [None]) for value in values]
+    split = [*map(split_off_numbers, signatures)]
+    families: dict[Hashable, dict[tuple[Numbers, Numbers], GraphSignature]] = {}
+    for signature, (skeleton, sizes, others) in zip(signatures, split, strict=True):
+        if max(sizes, default=0) <= MAX_SIZE:
+            families.setdefault(skeleton, {})[sizes, others] = signature
+    shared: dict[Hashable, tuple[SizePattern, Plan]] = {}
+    for signature, (skeleton, sizes, others) in zip(signatures, split, strict=True):
+        if (
+            len(members := families.get(skeleton, {})) < _MIN_SHARING
+            or (sizes, others) not in members
+        ):
+            plan = _own_plan(signature, _key_of(signature, device))
+        else:
+            if skeleton not in shared:
+                pattern = SizePattern(last := [*members.values()][-1], [*members])
+                shared[skeleton] = pattern, _new_plan(last, device, pattern.form, "weights")
+            pattern, plan = shared[skeleton]
+            plan = plan.at_sizes(pattern.match(sizes, others) or ())
+        yield from _run(plan, signature, {}, versions)
+
+
+def _run(
+    plan: Plan, signature: GraphSignature, words: Mapping[UOp, int], actual: Mapping[UOp, UOp]
+) -> list[AnyMemory]:
+    device, values = plan.executable.target.device, signature.outputs
     inputs = {
         node: on(device, memory_of(actual.get(node, node)))
         for node in signature.buffers

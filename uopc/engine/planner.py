@@ -5,16 +5,19 @@ the table or a range of the arena. `select.py` picks each kernel's schedule, and
 compiles it. What comes out is a `PlanSpec`, and its kernels.
 """
 
+import contextlib
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from uopc import settings
+from uopc.engine import code_cache
 from uopc.engine.autotune import location, tune
 from uopc.engine.autotune.select import is_damaged, opts_for
 from uopc.engine.backend import backend_for
-from uopc.engine.code_cache import LoadedKernel
-from uopc.engine.compile import code_key, load_kernels
+from uopc.engine.code_cache import LoadedKernel, code_key
+from uopc.engine.compile_pool import Batch, Job, start_helpers
+from uopc.engine.counters import GlobalCounters
 from uopc.engine.flatten import FIRST_PLACE, Place, PlacedStep
 from uopc.engine.layout import PlanLayout, lay_out, work_in_plan
 from uopc.engine.observe.kernel_names import NAMES
@@ -30,8 +33,12 @@ from uopc.ir.opts import Opt
 from uopc.ir.uop import UOp
 from uopc.runtime.steps import Argument, Assign, Branch, StopIfSet
 from uopc.target import Target
+from uopc.util.collector import collector_paused
+from uopc.util.progress import Progress
 
 Scheduled = tuple[Kernel, tuple[Opt, ...] | None]
+# Before a graph is cut, this guesses how many kernels it will need, up to enough for one helper.
+_NODES_PER_KERNEL, _FORESEEN = 60, 16
 
 
 class NewPlan(NamedTuple):
@@ -42,16 +49,30 @@ class NewPlan(NamedTuple):
 
 
 def make_plan(signature: GraphSignature, target: Target, form: PlanForm) -> NewPlan:
-    layout, now, is_settled = lay_out(signature, target, form), settings.current(), True
-    if now.beam and not now.noopt:
+    with contextlib.closing(_Loader(target)) as loader:
+        return _make_plan(signature, target, form, loader)
+
+
+def _make_plan(
+    signature: GraphSignature, target: Target, form: PlanForm, loader: "_Loader"
+) -> NewPlan:
+    now, is_settled = settings.current(), True
+    if not (searches := now.beam and not now.noopt):
+        start_helpers(min(len(signature.node_ids) // _NODES_PER_KERNEL, _FORESEEN), target)
+    with collector_paused():
+        layout = lay_out(signature, target, form, None if searches else loader.foresee)
+    if searches:
+        loader.progress.close()  # The search shows its own.
         began, kernels = time.perf_counter(), [call.kernel for call in layout.launches.values()]
         on_all_ranks = any(call.function is not None for call in signature.host_calls)
         is_settled = tune.tune_plan(kernels, target, now.beam, on_all_ranks) and not on_all_ranks
         note_span("search", f"BEAM={now.beam}", began)
-    spec, scheduled = describe(signature, layout, target)
+    with collector_paused():
+        spec, scheduled = describe(signature, layout, target)
+        loaded = loader.load(scheduled)
     tuned = [x for x, kernel in zip(scheduled, spec.kernels, strict=True) if kernel.tuning_stamp]
     is_settled &= not any(is_damaged(kernel, target, opts) for kernel, opts in tuned)
-    return NewPlan(spec, _load(scheduled, target), layout, is_settled)
+    return NewPlan(spec, loaded, layout, is_settled)
 
 
 def describe(
@@ -104,13 +125,46 @@ def _encode(
     return Launch(numbers[action.kernel.ast], (*map(locations.__getitem__, places), *scalars))
 
 
-def _load(scheduled: Sequence[Scheduled], target: Target) -> list[LoadedKernel]:
-    began = time.perf_counter()
-    results = load_kernels(scheduled, target)
-    # Kernels compile side by side, so each is given its share of the wait.
-    scale = (time.perf_counter() - began) / (sum(seconds for _, seconds in results) or 1)
-    for (kernel, _), (loaded, seconds) in zip(scheduled, results, strict=True):
-        name = NAMES.give(loaded.name, kernel.ast.key.hex(), target.device, loaded.opts)
-        if seconds:
-            note_span("compile", name, began, began := began + seconds * scale)
-    return [loaded for loaded, _ in results]
+class _Loader:
+    """Finds kernels in the cache, and has the others built, from the moment that each is known."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._batch = target, Batch(target)
+        self._loaded: dict[str, LoadedKernel | None] = {}
+        self.progress = Progress("uopc is compiling", "kernel")
+
+    def foresee(self, kernel: Kernel) -> None:
+        """One that has been tuned waits until its entry has been checked."""
+        if not any(location.stamps([kernel.ast.key.hex()], self._target)):
+            self._request(kernel, () if settings.current().noopt else None)
+
+    def _request(self, kernel: Kernel, opts: tuple[Opt, ...] | None) -> str:
+        if (key := code_key(kernel, self._target, opts)) not in self._loaded:
+            self._loaded[key] = loaded = code_cache.find(key, self._target)
+            if loaded is None:
+                self._batch.add(Job(key, kernel, opts))
+                self.progress.expect(1)
+        return key
+
+    def load(self, scheduled: Sequence[Scheduled]) -> list[LoadedKernel]:
+        began, seconds = time.perf_counter(), dict[str, float]()
+        keys = [self._request(kernel, opts) for kernel, opts in scheduled]
+        for key, compiled, spent in self._batch.results():
+            seconds[key] = spent
+            GlobalCounters.compile_count += 1
+            self._loaded[key] = code_cache.add(key, compiled, self._target)
+            self.progress.advance()
+        # Kernels compile side by side, so each is given its share of the wait.
+        scale, kernels = (time.perf_counter() - began) / (sum(seconds.values()) or 1), []
+        for (kernel, _), key in zip(scheduled, keys, strict=True):
+            loaded = self._loaded[key]
+            assert loaded is not None
+            kernels.append(loaded)
+            name = NAMES.give(loaded.name, kernel.ast.key.hex(), self._target.device, loaded.opts)
+            if key in seconds:
+                note_span("compile", name, began, began := began + seconds[key] * scale)
+        return kernels
+
+    def close(self) -> None:
+        self._batch.close()
+        self.progress.close()

@@ -140,7 +140,8 @@ class SavedCall:
     def store(self, key: str) -> None:
         """Puts it in the cache, if there is room. Constants that are there already stay put."""
         loose = [x for x in self.constants if not isinstance(x, StoredMemory)]
-        if (added := weight_files.store(key, [*map(np.asarray, loose)])) is not None:
+        arrays, nbytes = [np.asarray(x) for x in loose], sum(x.nbytes for x in loose)
+        if (added := weight_files.store(key, arrays, nbytes) if loose else []) is not None:
             new = iter(added)
             records = [
                 (x if isinstance(x, StoredMemory) else next(new)).stored for x in self.constants

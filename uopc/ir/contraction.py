@@ -4,13 +4,16 @@ In a graph it is a REDUCE and its axes are numbers. In a kernel it is a FOLD and
 Either way the answer is the same: along which axes each of the two factors varies.
 """
 
+import itertools
+import operator
+import weakref
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from uopc.ir.dag import peel
 from uopc.ir.kernel import own_ranges
 from uopc.ir.ops import MOVEMENT, Ops
-from uopc.ir.symbolic import elements
+from uopc.ir.symbolic import typical
 from uopc.ir.uop import Shape, UOp
 
 AxisName = TypeVar("AxisName", int, UOp)
@@ -64,6 +67,15 @@ def matmul_in_graph(node: UOp) -> Contraction[int] | None:
     """The contraction, if it is like a matmul: unlike a dot product, it uses elements again."""
     if node.op is not Ops.REDUCE or node.arg.op is not Ops.ADD:
         return None
+    if node not in _matmuls:
+        _matmuls[node] = _as_matmul(node)
+    return _matmuls[node]
+
+
+_matmuls: weakref.WeakKeyDictionary[UOp, Contraction[int] | None] = weakref.WeakKeyDictionary()
+
+
+def _as_matmul(node: UOp) -> Contraction[int] | None:
     terms, moves = node.source, []
     while terms.op in (Ops.RESHAPE, Ops.PERMUTE, Ops.PAD, Ops.WHERE):  # A mask changes no axes.
         moves += [] if terms.op is Ops.WHERE else [terms]
@@ -95,4 +107,4 @@ def _factor_after(value: UOp, moves: Sequence[UOp]) -> Factor[int]:
 
 def _flat_spans(shape: Shape) -> list[tuple[int, int]]:
     """For each axis, the product of the sizes before it, and that with its own."""
-    return [(elements(shape[:axis]), elements(shape[: axis + 1])) for axis in range(len(shape))]
+    return [*itertools.pairwise(itertools.accumulate(map(typical, shape), operator.mul, initial=1))]

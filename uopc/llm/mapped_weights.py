@@ -75,7 +75,8 @@ class MappedWeights:
         tensors = {key: x for parts in weights.values() for key, x in parts.items()}
         versions: dict[str, Any] = {key: x._realized_value().arg for key, x in tensors.items()}
         arrays = [np.asarray(version.memory) for version in versions.values()]
-        if (memories := weight_files.store(self._key, arrays, writable=True)) is None:
+        nbytes = sum(array.nbytes for array in arrays)
+        if (memories := weight_files.store(self._key, arrays, nbytes, writable=True)) is None:
             return
         records = {key: memory.stored for key, memory in zip(tensors, memories, strict=True)}
         for version, memory in zip(versions.values(), memories, strict=True):

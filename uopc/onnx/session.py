@@ -18,10 +18,13 @@ from uopc.onnx.interface import NodeArg as NodeArg
 from uopc.onnx.interface import ValueInfo
 from uopc.onnx.saved_runs import SavedRuns
 from uopc.onnx.source import ModelSource, Source
+from uopc.util.collector import collector_paused
 
 if TYPE_CHECKING:
     from uopc.graph import Executor, RuntimeConfig
     from uopc.onnx.runner import Runner
+
+_LARGE_BYTES = 1 << 20  # Such a model is sure to have enough kernels for a helper.
 
 
 def load(source: ModelSource, config: RuntimeConfig | None = None) -> Executor:
@@ -68,7 +71,12 @@ class InferenceSession:
     def _runner(self) -> Runner:
         with self._lock, self._settings():
             if self._made_runner is None:
-                from uopc.onnx.runner import Runner
+                if self._stored is None and self._source.size >= _LARGE_BYTES:
+                    from uopc.engine.compile_pool import expect_work
+
+                    expect_work()
+                with collector_paused():
+                    from uopc.onnx.runner import Runner
 
                 self._made_runner = Runner(self._source, self._digest, self._stored, self._varying)
                 self._stored = self._made_runner.stored

@@ -43,6 +43,10 @@ class Source:
         else:
             raise TypeError(f"expected a path, bytes or a ModelProto, got {type(given).__name__}")
 
+    @property
+    def size(self) -> int:
+        return os.fstat(self._file).st_size if self.path else len(self._bytes)
+
     def contents(self) -> memoryview:
         return memoryview(self._bytes) if self.path is None else _mapped(self._file)
 

@@ -46,7 +46,8 @@ def store(
         return None
     if (identity := _identity(source, digest, external_files)) is None:
         return None
-    if (memories := weight_files.store(identity, [*weights.values()])) is None:
+    nbytes = sum(array.nbytes for array in weights.values())
+    if (memories := weight_files.store(identity, weights.values(), nbytes)) is None:
         return None
     if source.digest() != digest or _identity(source, digest, external_files) != identity:
         return None

@@ -10,7 +10,7 @@ The body of a loop in the graph is cut in the same way, once `outline.py` has ma
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from uopc.dtype import INDEX
@@ -88,8 +88,29 @@ class KernelGraph(NamedTuple):
     sources: dict[UOp, UOp]  # For the UOps that kernels compute, those of the given graph.
 
 
-def cut_into_kernels(outputs: Sequence[UOp], target: Target, early: int = 0) -> KernelGraph:
-    """The first `early` outputs are computed before all else, each before the next."""
+class _Canonicalizer:
+    """Identical layers build identical kernels, which are brought to their normal form once."""
+
+    def __init__(self, on_kernel: Callable[[Kernel], None] | None) -> None:
+        self._on_kernel, self._known = on_kernel, dict[UOp, tuple[Kernel, list[UOp]]]()
+
+    def __call__(self, ast: UOp) -> tuple[Kernel, list[UOp]]:
+        if ast not in self._known:
+            kernel, _ = self._known[ast] = canonicalize(ast)
+            verify_kernel(kernel, "rangeify")
+            if self._on_kernel is not None:
+                self._on_kernel(kernel)
+        return self._known[ast]
+
+
+def cut_into_kernels(
+    outputs: Sequence[UOp], target: Target, early: int = 0,
+    on_kernel: Callable[[Kernel], None] | None = None,
+) -> KernelGraph:  # fmt: skip
+    """The first `early` outputs are computed before all else, each before the next.
+
+    `on_kernel` gets each kernel as soon as it is made, so that compiling can begin.
+    """
     verify_graph(outputs, "building the graph")
     nodes = toposort(outputs)
     images = dict(zip(nodes, nodes, strict=True))
@@ -97,12 +118,13 @@ def cut_into_kernels(outputs: Sequence[UOp], target: Target, early: int = 0) -> 
         rules = rules_for_loops(None if target.is_gpu else target.vector_bytes)
         images = dict(zip(nodes, rewrite_all(nodes, rules), strict=True))
     checks = {node.arg.number: images[node.failed] for node in nodes if node.op is Ops.CHECK}
-    return _cut([images[output] for output in outputs], checks, images, target, early)
+    roots = [images[output] for output in outputs]
+    return _cut(roots, checks, images, target, _Canonicalizer(on_kernel), early)
 
 
 def _cut(
     outputs: Sequence[UOp], checks: dict[int, UOp], images: dict[UOp, UOp], target: Target,
-    early: int = 0,
+    canonical: _Canonicalizer, early: int = 0,
 ) -> KernelGraph:  # fmt: skip
     """`images` has what each UOp of the graph that was first given has become so far."""
     params, rules = (
@@ -137,10 +159,10 @@ def _cut(
     reasons |= fuser.reasons
     for draft in fuser.drafts:
         builder = KernelBuilder(draft, layouts, row_major)
-        calls.append((draft.position, _kernel_call(builder, draft, reasons)))
+        calls.append((draft.position, _kernel_call(builder, draft, reasons, canonical)))
     for position, node in enumerate(nodes):
         if node.op is Ops.CALL:
-            graph = _cut(node.arg.outputs, {}, _followed(given, node.arg.images), target)
+            graph = _cut(node.arg.outputs, {}, _followed(given, node.arg.images), target, canonical)
             calls.append((position, _loop_call(node, graph)))
             sources = graph.sources | sources
     in_order = [call for _, call in sorted(calls, key=lambda pair: pair[0])]
@@ -179,9 +201,10 @@ def _values_to_store(nodes: Sequence[UOp], params: FusionParams) -> tuple[dict[U
     return reasons, row_major
 
 
-def _kernel_call(builder: KernelBuilder, draft: KernelDraft, reasons: dict[UOp, str]) -> KernelCall:
-    kernel, arguments = canonicalize(builder.build())
-    verify_kernel(kernel, "rangeify")
+def _kernel_call(
+    builder: KernelBuilder, draft: KernelDraft, reasons: dict[UOp, str], canonical: _Canonicalizer
+) -> KernelCall:
+    kernel, arguments = canonical(builder.build())
     values = list(builder.params)
     buffers = tuple([values[a.arg.number] for a in arguments if a.op is Ops.PARAM])
     has_base = draft.root.op in PARTIAL_WRITES and draft.root.base.op is not Ops.EMPTY

@@ -45,6 +45,7 @@ class Fuser:
         self.reasons: dict[UOp, str] = {}  # For each value that it chose to store, why.
         self._costs = FusionCosts(nodes, stored, params)
         self._uses: dict[UOp, Uses] = {}
+        self._moves: dict[object, tuple[Point, UOp]] = {}  # Identical layers repeat them.
         remat = Rematerializer(nodes, params)
         for position, node in reversed(list(enumerate(nodes))):
             uses = self._uses.pop(node, {})
@@ -76,7 +77,11 @@ class Fuser:
         draft.elementwise_ops += op in ELEMENTWISE and bool(node.shape) and not is_free(node)
         reads: list[tuple[UOp, Point]] = []
         if op in MOVEMENT:
-            moved, inside = source_point(node, point)
+            source, *operands = node.src
+            key = op, node.arg, source.shape, node.shape, point, *operands
+            if key not in self._moves:
+                self._moves[key] = source_point(node, point)
+            moved, inside = self._moves[key]
             reads = [(node.source, moved)] + ([(node.fill, SCALAR)] if op is Ops.PAD else [])
         elif op is Ops.REDUCE:
             axes, nest = node.arg.axes, draft.loops_around(point)

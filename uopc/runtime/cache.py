@@ -71,7 +71,7 @@ def write(key: str, data: bytes) -> None:
 def has_room_for(nbytes: int) -> bool:
     """Whether a file is small enough to be kept, beside another such file and some code."""
     limit = settings.current().cache_mb << 20
-    return 2 * nbytes <= limit - limit // _SLACK
+    return 2 * (nbytes + _DISK_BLOCK) <= limit - limit // _SLACK
 
 
 def account_for(nbytes: int) -> None:

@@ -89,14 +89,6 @@ class EntryPoint(NamedTuple):
     most_threads: Formula = 1  # That its work is worth, on a CPU.
 
 
-class Compiled(NamedTuple):
-    """The machine code of one source in a batch."""
-
-    number: int
-    code: bytes
-    seconds: float
-
-
 class LaunchList(Protocol):
     def run(self, table: Sequence[int], start: int = 0, stop: int | None = None) -> int:
         """Runs or queues `steps[start:stop]`. Returns the index of a check that fired, or -1."""

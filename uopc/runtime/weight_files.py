@@ -9,7 +9,7 @@ import hashlib
 import mmap
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,25 +47,24 @@ _read_only: weakref.WeakValueDictionary[StoredArray, StoredMemory] = weakref.Wea
 
 
 def store(
-    name: str, arrays: Sequence[np.ndarray[Any, Any]], writable: bool = False
+    name: str, arrays: Iterable[np.ndarray[Any, Any]], nbytes: int, writable: bool = False
 ) -> list[StoredMemory] | None:
-    """Writes contiguous arrays to one file, and maps them. None if the cache has no room."""
-    contents, records, end = [array.reshape(-1).view(np.uint8) for array in arrays], [], 0
-    if not cache.has_room_for(sum(content.size + _GAP for content in contents)):
-        return None
-    for content in contents:
-        records.append(StoredArray(name, end, content.size, _checksum(content)))
-        end += content.size + _padding(content.size)
+    """Writes arrays, of `nbytes` in all, to one file, and maps them. None if there is no room."""
+    records, end = list[StoredArray](), 0
 
     def parts() -> Iterator[bytes | memoryview]:
-        for content in contents:
+        nonlocal end
+        for content in (array.reshape(-1).view(np.uint8) for array in arrays):
+            records.append(StoredArray(name, end, content.size, _checksum(content)))
+            end += content.size + _padding(content.size)
             yield from (content.data, bytes(_padding(content.size)))
 
-    if records:
-        try:
-            write_atomically(_path(name), parts())
-        except (OSError, RuntimeError):
-            return None
+    if not cache.has_room_for(nbytes):
+        return None
+    try:
+        write_atomically(_path(name), parts())
+    except OSError:
+        return None
     memories = map_arrays(records, writable, again=True)
     for memory in memories or ():
         memory.is_checked = True
@@ -88,7 +87,7 @@ def map_arrays(
             try:
                 if record.file not in mappings:
                     mappings[record.file] = map_file(_path(record.file))
-            except (OSError, ValueError, RuntimeError):
+            except (OSError, ValueError):
                 return None
             if record.offset + record.nbytes > len(mappings[record.file]):
                 return None
@@ -124,4 +123,7 @@ def _checksum(content: np.ndarray[Any, Any]) -> str:
 
 
 def _path(name: str) -> Path:
-    return settings.cache_folder() / "weights" / name
+    try:
+        return settings.cache_folder() / "weights" / name
+    except RuntimeError as error:  # A "~" with no home folder to expand to.
+        raise OSError(error) from None

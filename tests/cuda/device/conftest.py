@@ -33,10 +33,10 @@ def default_is_the_cpu():
 @pytest.fixture(autouse=True)
 def other_architectures(request, monkeypatch):
     wanted = [item.partition(":") for item in request.config.getoption("also").split(",") if item]
-    load_kernels = planner.load_kernels
+    describe = planner.describe
 
-    def load_and_compile(scheduled, target):
-        loaded = load_kernels(scheduled, target)
+    def describe_and_compile(signature, layout, target):
+        spec, scheduled = describe(signature, layout, target)
         for kernel, _ in scheduled if target.is_gpu else ():
             key = kernel.ast.key
             _compiled.setdefault(target.arch, set()).add(key)
@@ -45,6 +45,6 @@ def other_architectures(request, monkeypatch):
                 if key not in done and key[0] % int(stride or 1) == 0:
                     engine.build(engine.scheduled(kernel, Target.cuda(arch), None))
                     done.add(key)
-        return loaded
+        return spec, scheduled
 
-    monkeypatch.setattr(planner, "load_kernels", load_and_compile)
+    monkeypatch.setattr(planner, "describe", describe_and_compile)

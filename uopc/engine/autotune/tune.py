@@ -5,7 +5,6 @@ import math
 import os
 import sys
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -23,6 +22,7 @@ from uopc.opt.search.beam import beam
 from uopc.opt.search.model import CostModel, LearnedModel
 from uopc.opt.search.session import Search, SearchResult, Strategy, Trial, run
 from uopc.target import Target
+from uopc.util.progress import progress_bar
 from uopc.util.warn import warn
 
 # For each unit of the beam's width.
@@ -182,10 +182,8 @@ def _tune(kernels: Sequence[Kernel], target: Target, width: int, group: SearchPe
         return worked
     left = total * sum(job.plan_seconds for job in to_search) / whole
     strategy = plugins.get().strategy or beam(width)
-    with warnings.catch_warnings(action="ignore"):  # Without ipywidgets, a text bar will do.
-        from tqdm.auto import tqdm  # Slow to import, and most runs search nothing.
-    count = len(to_search)
-    with tqdm(total=count, desc=f"BEAM={width}", unit="kernel", miniters=0, mininterval=1) as bar:
+    count, options = len(to_search), {"unit": "kernel", "miniters": 0, "mininterval": 1}
+    with progress_bar(total=count, desc=f"BEAM={width}", **options) as bar:
         for number, job in enumerate(to_search):
             # What earlier kernels did not use is passed on.
             among = sum(later.plan_seconds for later in to_search[number:])

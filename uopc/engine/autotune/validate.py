@@ -8,7 +8,8 @@ from uopc import settings
 from uopc.engine import kernel_file
 from uopc.engine.autotune import database
 from uopc.engine.autotune.client import TOO_SLOW, WorkerMeasurer, is_this_machine
-from uopc.engine.compile import code_key, scheduled
+from uopc.engine.code_cache import code_key
+from uopc.engine.compile import scheduled
 from uopc.ir.kernel import Kernel
 from uopc.ir.opts import Opt
 from uopc.opt.errors import OptError

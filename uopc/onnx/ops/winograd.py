@@ -8,9 +8,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from uopc.dtype import dtypes
+from uopc.ir import dag
 from uopc.ir.panels import in_panels
 from uopc.ir.symbolic import as_dim, maximum
+from uopc.ir.uop import const
 from uopc.onnx.ops.conv_pool import Sizes, WindowGeometry, conv, geometry, taps_of, window_op
 from uopc.target import Target
 from uopc.tensor import Tensor
@@ -50,18 +54,24 @@ def _applies_to(weight: Tensor, win: WindowGeometry) -> bool:
 
 def _transformed(weight: Tensor) -> Tensor:
     """G w G^T, as 16 matrices from input to output channels, each packed in panels."""
-
-    def times_g(taps: Tensor, axis: int) -> Tensor:
-        left, middle, right = taps.split(1, axis)
-        return left.cat((left + middle + right) / 2, (left - middle + right) / 2, right, dim=axis)
-
-    matrices = times_g(times_g(weight, 2), 3).flatten(2).permute(2, 0, 1)
+    g = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
+    both = Tensor(np.kron(g, g), weight.device).detach()
+    taps = weight.flatten(2)
+    matrices = sum(both[:, n, None, None] * taps[..., n] for n in range(9))
+    assert isinstance(matrices, Tensor)
     return matrices._apply(lambda x: in_panels(x, 1, _panel_width()), None).transpose(1, 2)
 
 
-def _times_bt(d: Sequence[Tensor]) -> list[Tensor]:
-    """B^T d, the input transform along one axis."""
-    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+def _times_bt(windows: Tensor, axis: int) -> Tensor:
+    """B^T d along one axis of taps: d0 - d2, d1 + d2, d2 - d1 and d1 - d3."""
+    i = dag.iota(4)
+    first, second = i - i // 3 * 2, 2 - i // 2 + i // 3 * 2
+    left, right = (
+        windows._gather(windows._across(axis, windows._wrap(index.cast(dtypes.int32))), axis)
+        for index in (first, second)
+    )
+    sign = windows._wrap((i.eq(1)).where(const(1.0, windows.dtype), -1.0))
+    return left + windows._across(axis, sign) * right
 
 
 def _times_at(m: Sequence[Tensor], axis: int) -> Tensor:
@@ -81,12 +91,9 @@ def _by_tiles(x: Tensor, matrices: Tensor, bias: Tensor | None, win: WindowGeome
     whole_tiles = batch, as_dim(2 * rows + 2), as_dim(2 * columns + 2), x.shape[1]
     padded = x.permute(0, 2, 3, 1)._pad((0, top, left, 0), whole_tiles).contiguous()
     windows = padded.unfold(1, 4, 2).unfold(2, 4, 2)
-    down = [_times_bt([windows[..., i, j] for i in range(4)]) for j in range(4)]
-    parts = [part for row in zip(*down, strict=True) for part in _times_bt(row)]
-    matmuls = [
-        (part.contiguous() @ matrices[number]).contiguous() for number, part in enumerate(parts)
-    ]
-    tiles = [matmul[:, :, None, :, None] for matmul in matmuls]
+    parts = _times_bt(_times_bt(windows, 4), 5).permute(4, 5, 0, 1, 2, 3).flatten(0, 1).contiguous()
+    matmuls = (parts.flatten(1, 3) @ matrices).contiguous().unflatten(1, (batch, rows, columns))
+    tiles = [matmuls[number, :, :, None, :, None] for number in range(16)]
     y = _times_at([_times_at(tiles[first : first + 4], 4) for first in range(0, 16, 4)], 2)
     y = y.reshape(batch, 2 * rows, 2 * columns, y.shape[-1]).shrink_to(None, height, width, None)
     return (y if bias is None else y + bias).permute(0, 3, 1, 2)

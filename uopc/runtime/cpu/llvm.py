@@ -11,7 +11,6 @@ import llvmlite.binding as llvm
 
 from uopc.errors import CompileError
 from uopc.runtime import cache
-from uopc.runtime.cpu.code_generator import initialise, parsed
 from uopc.target import Target
 from uopc.util.forks import hold_across_forks
 
@@ -80,14 +79,35 @@ def runtime_library(
 
 @contextlib.contextmanager
 def _parsed(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
-    with LLVM_LOCK, contextlib.ExitStack() as cleanup:
+    """A target machine, and the module for it."""
+    # A context keeps every constant and type that it has seen, so each module gets its own.
+    with LLVM_LOCK, llvm.create_context() as context, contextlib.ExitStack() as cleanup:
         try:
-            both = cleanup.enter_context(
-                parsed(source, target.triple, target.arch, target.features)
-            )
+            machine = _machine(target.triple, target.arch, target.features)
+            module = cleanup.enter_context(llvm.parse_assembly(source, context))
+            module.triple, module.data_layout = target.triple, str(machine.target_data)
+            module.verify()
         except RuntimeError as error:
             raise CompileError(f"cannot compile for {target.arch}: {error}") from None
-        yield both
+        yield machine, module
+
+
+@functools.cache
+def _initialise(foreign: bool = False) -> None:
+    """Setting up every back end pages in megabytes of LLVM that most runs never use."""
+    if foreign:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    else:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+
+
+@functools.cache
+def _machine(triple: str, cpu: str, features: str) -> Any:
+    _initialise(foreign=triple != llvm.get_process_triple())
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
 
 
 @functools.lru_cache(maxsize=1)
@@ -96,5 +116,5 @@ def _linker(_generation: int) -> Any:
 
     A linker keeps 8 KiB for each library that it has ever loaded, so it is replaced now and then.
     """
-    initialise()
+    _initialise()
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
