@@ -16,6 +16,7 @@ from uopc.viz import register_drawings as _register_drawings
 
 if TYPE_CHECKING:
     from uopc import nn
+    from uopc.aot import export
     from uopc.device import Device
     from uopc.dtype import DType, dtypes
     from uopc.engine.counters import GlobalCounters
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Context", "DType", "Device", "GlobalCounters", "Tensor", "TinyJit", "Variable", "checkpoint",
-    "custom_gradient", "dtypes", "jit", "nn", "no_grad", "profile", "scan", "while_loop",
+    "custom_gradient", "dtypes", "export", "jit", "nn", "no_grad", "profile", "scan", "while_loop",
 ]  # fmt: skip
 
 # Each is imported when it is first used: a model that runs from the cache needs none of them.
@@ -38,6 +39,7 @@ _MODULE_OF = {
     "profile": "profiling", "Tensor": "tensor", "custom_gradient": "tensor", "no_grad": "tensor",
     "jit": "tensor.jit", "TinyJit": "tensor.jit", "checkpoint": "tensor.subgraphs",
     "scan": "tensor.subgraphs", "while_loop": "tensor.subgraphs", "Variable": "tensor.variable",
+    "export": "aot",
 }  # fmt: skip
 
 if not TYPE_CHECKING:

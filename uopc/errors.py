@@ -49,6 +49,10 @@ class JitError(UopcError, RuntimeError):
     """Something that a jitted function may not do."""
 
 
+class ExportError(UopcError, ValueError):
+    """A function cannot run without Python."""
+
+
 class NanError(UopcError, FloatingPointError, RuntimeError):
     """A NaN that an operation made while FIND_NAN was set."""
 

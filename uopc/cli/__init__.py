@@ -12,6 +12,7 @@ from uopc.errors import UopcError
 
 _COMMANDS = {
     "doctor": "report what this machine offers, and run a small kernel on each device",
+    "export": "compile an ONNX model into an object file for C programs",
     "generate": "stream text from a Hugging Face decoder",
     "ir": "print the decoder IR of a Hugging Face config.json",
     "run": "run an ONNX model or a saved Program on arrays in files",

@@ -17,11 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="FILE", help=output)
     add("--graph", help="needed if there are several and none is 'forward'")
     add("--params", type=Path, metavar="FILE", help="what save_params wrote")
-    add("--dim", action="append", default=[], type=_dim, metavar="NAME=SIZE")
+    add("--dim", action="append", default=[], type=dimension, metavar="NAME=SIZE")
     add("--seed", type=int, default=0, help="for parameters that are not loaded")
 
 
-def _dim(word: str) -> tuple[str, int]:
+def dimension(word: str) -> tuple[str, int]:
     name, _, size = word.rpartition("=")
     if not name or not size.isdecimal():
         raise argparse.ArgumentTypeError(f"expected NAME=SIZE, got {word!r}")

@@ -83,9 +83,12 @@ class _FrozenValues(dict[UOp, _Frozen]):
         """Adds those of `nodes` that are frozen. Each must come after its inputs."""
         for node in nodes:
             op, inputs = node.op, inputs_to_compute(node)
-            if node in self or op in _NEVER_FROZEN or not is_fixed(node.shape):
+            if node in self or op in _NEVER_FROZEN:
                 continue
-            if op is Ops.BUFFER:
+            if not is_fixed(node.shape):  # Only a broadcast can be, and it is never stored.
+                if op is Ops.EXPAND and node.source in self:
+                    self[node] = self[node.source]
+            elif op is Ops.BUFFER:
                 if node in self._tracers or node.arg.memory is not None:
                     self[node] = _Frozen(frozenset([node]), 0, False)
             elif all(map(self.__contains__, inputs)) and not _is_unbound(node):

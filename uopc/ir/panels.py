@@ -21,6 +21,11 @@ def in_panels(matrix: UOp, axis: int, width: int, innermost: int | None = None) 
 
     The other axes keep their order, except that `innermost` comes last.
     """
+    kept = [n for n, size in enumerate(matrix.shape) if size != 1 or n == axis]
+    if len(kept) < len(matrix.shape):  # So that matmuls of any rank share one copy.
+        squeezed = dag.reshape(matrix, tuple([matrix.shape[n] for n in kept]))
+        innermost = kept.index(innermost) if innermost in kept else None
+        return dag.reshape(in_panels(squeezed, kept.index(axis), width, innermost), matrix.shape)
     shape = matrix.shape
     split = dag.reshape(matrix, (*shape[:axis], shape[axis] // width, width, *shape[axis + 1 :]))
     last = [] if innermost is None else [innermost + (innermost > axis)]

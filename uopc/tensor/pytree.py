@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -39,3 +39,13 @@ def leaves_of(tree: Any) -> list[Any]:
         return [leaf for item in tree for leaf in leaves_of(item)]
     members = tree if isinstance(tree, dict) else fields_of(tree)
     return [tree] if members is None else leaves_of([*members.values()])
+
+
+def named_leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    """The leaves in order, each with the way to it from a tree of that name."""
+    members = dict(enumerate(tree)) if isinstance(tree, list | tuple) else tree
+    members = members if isinstance(members, dict) else fields_of(tree)
+    if members is None:
+        yield name, tree
+    for key, item in (members or {}).items():
+        yield from named_leaves(f"{name}[{key!r}]", item)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import os
 import struct
 from array import array
@@ -26,6 +27,7 @@ from uopc.target import PAGE_BYTES
 SCRATCH_KEPT = 64 << 20  # A thread's scratch beyond this size lasts for one run.
 _MAX_TASKS = 1 << 48  # The pool counts unclaimed tasks in 48 bits.
 _STOP_IF_SET, _ASSIGN, _BRANCH = range(3)  # In place of a function.
+FIRST_FUNCTION = 3
 _PAUSED = -2
 
 
@@ -48,6 +50,38 @@ class PreparedRun(NamedTuple):
     owners: object  # To be kept for as long as those addresses are used.
 
 
+class EncodedSteps:
+    """Steps in the form that launch.ll reads. In its table, the `formulas`' values come first."""
+
+    def __init__(self, steps: Sequence[CpuLaunch | StopIfSet | Assign | Branch]) -> None:
+        encoded = [_encode(step) for step in steps]
+        words = [word for step in encoded for word in (*step.words, step.most_threads)]
+        slots = [word.slot for word in words if isinstance(word, Argument)]
+        if min(slots, default=0) < 0:
+            raise ValueError("a slot cannot be negative")
+        self.slots = max(slots, default=-1) + 1
+        self.formulas = list(dict.fromkeys(x for x in words if not isinstance(x, Argument)))
+        places, shift = {formula: n for n, formula in enumerate(self.formulas)}, len(self.formulas)
+        self.arguments: list[tuple[int, int]] = []
+        self.steps: list[tuple[int, int, int, int, int]] = []  # With indices into `arguments`.
+        for function, number, own, most_threads in encoded:
+            number += shift * (function == _ASSIGN)
+            first = len(self.arguments)
+            self.steps.append((function, number, len(own), first, places[most_threads]))
+            self.arguments += [
+                (x.slot + shift, x.offset) if isinstance(x, Argument) else (places[x], 0)
+                for x in own
+            ]
+        self.most_arguments = max((len(step.words) for step in encoded), default=0)
+        launches = [step for step in steps if isinstance(step, CpuLaunch)]
+        self.most_threads = min(max([1, *(x.tasks for x in launches)]), thread_pool.MAX_THREADS)
+        fixed = [(x.scratch_bytes, x.tasks) for x in launches if isinstance(x.scratch_bytes, int)]
+        self.caller_bytes = max([0, *(nbytes for nbytes, _ in fixed)])  # Of scratch.
+        self.worker_bytes = max([0, *(nbytes for nbytes, tasks in fixed if tasks > 1)])
+        needs = dict.fromkeys([_in_table(each.scratch_bytes, each) for each in launches])
+        self.symbolic_bytes = [nbytes for nbytes in needs if not isinstance(nbytes, int)]
+
+
 class CpuLaunchList:
     """A `LaunchList`, encoded once for launch.ll. The caller keeps its kernels loaded.
 
@@ -59,41 +93,18 @@ class CpuLaunchList:
         first_write: int = 0,
     ) -> None:  # fmt: skip
         self._first_write, self._length = first_write, len(steps)
-        encoded = [_encode(step) for step in steps]
-        words = [word for step in encoded for word in (*step.words, step.most_threads)]
-        slots = [word.slot for word in words if isinstance(word, Argument)]
-        if min(slots, default=0) < 0:
-            raise ValueError("a slot cannot be negative")
-        self._slots = max(slots, default=-1) + 1
-        # The values of the formulas go before the table.
-        formulas = dict.fromkeys(word for word in words if not isinstance(word, Argument))
-        places, shift = {formula: n for n, formula in enumerate(formulas)}, len(formulas)
-        self._formulas = evaluator(list(formulas))
-        self._arguments, self._steps = array("q"), array("q")
-        for word in (word for step in encoded for word in step.words):
-            if isinstance(word, Argument):
-                self._arguments.extend((word.slot + shift, word.offset))
-            else:
-                self._arguments.extend((places[word], 0))
-        address, _ = self._arguments.buffer_info()
-        for function, number, own, most_threads in encoded:
-            number += shift * (function == _ASSIGN)
-            self._steps.extend((function, number, len(own), address, places[most_threads]))
-            address += 16 * len(own)
+        encoded = EncodedSteps(steps)
+        self._slots, self._formulas = encoded.slots, evaluator(encoded.formulas)
+        self._arguments = array("q", itertools.chain.from_iterable(encoded.arguments))
+        self._steps, (address, _) = array("q"), self._arguments.buffer_info()
+        for function, number, count, first, most_threads in encoded.steps:
+            self._steps.extend((function, number, count, address + 16 * first, most_threads))
         self._address, _ = self._steps.buffer_info()
-        self._most_arguments = max((len(step.words) for step in encoded), default=0)
-        launches = [step for step in steps if isinstance(step, CpuLaunch)]
-        most_tasks = max([1, *(launch.tasks for launch in launches)])
-        self._threads = min(threads, most_tasks, thread_pool.MAX_THREADS)
-        fixed = [(x.scratch_bytes, x.tasks) for x in launches if isinstance(x.scratch_bytes, int)]
-        self._caller_bytes = max([0, *(nbytes for nbytes, _ in fixed)])
-        self._worker_bytes = max([0, *(nbytes for nbytes, tasks in fixed if tasks > 1)])
-        symbolic = {
-            _in_table(each.scratch_bytes, each)
-            for each in launches
-            if not isinstance(each.scratch_bytes, int)
-        }
-        self._symbolic_bytes = evaluator(list(symbolic)) if symbolic else None
+        self._most_arguments = encoded.most_arguments
+        self._threads = min(threads, encoded.most_threads)
+        self._caller_bytes, self._worker_bytes = encoded.caller_bytes, encoded.worker_bytes
+        symbolic = encoded.symbolic_bytes
+        self._symbolic_bytes = evaluator(symbolic) if symbolic else None
         with LLVM_LOCK:  # There must be only one pool.
             self._pool, self._run_natively = _load_pool()
 
@@ -193,7 +204,7 @@ def _encode(step: CpuLaunch | StopIfSet | Assign | Branch) -> _Step:
     if isinstance(step, Assign | Branch):
         return _Step(_ASSIGN if isinstance(step, Assign) else _BRANCH, step[0], step[1:])
     is_negative = isinstance(step.scratch_bytes, int) and step.scratch_bytes < 0
-    if step.function <= _BRANCH or not 0 <= step.tasks < _MAX_TASKS or is_negative:
+    if step.function < FIRST_FUNCTION or not 0 <= step.tasks < _MAX_TASKS or is_negative:
         raise ValueError(f"cannot run {step}")
     return _Step(step.function, step.tasks, step.arguments, _in_table(step.most_threads, step))
 

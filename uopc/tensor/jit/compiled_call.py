@@ -28,7 +28,7 @@ from uopc.tensor.jit.call_vjp import CallVjp, TracedResult
 from uopc.tensor.jit.tensor_guard import CachedInputs, TensorGuard
 from uopc.tensor.jit.trace import Trace, view_for_caller
 from uopc.tensor.ops.gradients import INCOMPLETE_GRAD
-from uopc.tensor.pytree import leaves_of, map_leaves
+from uopc.tensor.pytree import leaves_of, map_leaves, named_leaves
 from uopc.tensor.size_guards import Bindings
 from uopc.tensor.size_proxy import SizeProxy, unwrapped
 from uopc.tensor.tensor import Tensor
@@ -183,14 +183,22 @@ class CompiledCall:
         refs = [leaf for leaf in leaves_of(self._result) if type(leaf) is _TensorRef]
         return tuple([ref.index - self._input_count for ref in refs])
 
+    def result_names(self) -> list[str]:
+        """For each of those, its place in the result, which is called "output"."""
+        leaves = named_leaves("output", self._result)
+        return [name for name, leaf in leaves if type(leaf) is _TensorRef]
+
+    @property
+    def returns_aliases(self) -> bool:
+        return not all(0 <= number < len(self._new) for number in self.returned())
+
     def why_not_standalone(self) -> str:
         """Why a run of the plan, on any inputs of the right sizes, is not all that a call does."""
         leaves = [] if self._result is None else leaves_of(self._result)
-        is_new = all(0 <= number < len(self._new) for number in self.returned())
         reasons = {
             "it takes part in a collective": self.trace.collectives,
-            "it returns something other than new tensors": not is_new
-            or len(leaves) != len(self.returned()),
+            "it returns an input or a view": self.returns_aliases,
+            "it returns something other than tensors": len(leaves) != len(self.returned()),
             "it reads the .grad of an earlier call": not all(self.trace.grad_was_none.values()),
             "it depends on how its tensors share their memory": not self.guard.needs_only_sizes,
         }

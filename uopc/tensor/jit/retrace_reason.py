@@ -22,7 +22,7 @@ class Report:
     ) -> None:
         """`axes` describes each position among the sizes."""
         self._name, self._reason, self._axes, self._declared = name, reason, axes, declared
-        self._fixed: dict[str, str] = {}  # For each declared axis that had to be fixed, why.
+        self.fixed: dict[str, str] = {}  # For each declared axis that had to be fixed, why.
 
     def traces(self, groups: Iterable[list[int]]) -> None:
         if self._reason:
@@ -32,11 +32,11 @@ class Report:
 
     def gives_up(self, positions: Sequence[int], reason: str) -> None:
         self._reason = self._reason and reason
-        self._fixed |= {self._declared[at]: reason for at in positions if at in self._declared}
+        self.fixed |= {self._declared[at]: reason for at in positions if at in self._declared}
 
     def succeeds(self) -> None:
         """Until now, the reason may have been an error that fixed sizes raise too."""
-        for name, reason in self._fixed.items():
+        for name, reason in self.fixed.items():
             warn(f"jit: {self._name} is traced for each size of {name!r}, because {reason}")
 
 

@@ -23,8 +23,13 @@ from uopc.ir.symbolic import variables_in
 from uopc.ir.uop import Dim, UOp, is_fixed
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.jit import unguarded_jit
+from uopc.tensor.jit.cache_key import FlatArguments, key_of_each
 from uopc.tensor.jit.compiled_call import CompiledCall
+from uopc.tensor.jit.retrace_reason import Report
+from uopc.tensor.jit.size_family import SizeFamily
+from uopc.tensor.jit.trace_cache import Call, EagerFallback
 from uopc.tensor.pytree import leaves_of
+from uopc.tensor.size_guards import Bindings
 from uopc.tensor.tensor import Tensor
 
 
@@ -38,6 +43,29 @@ class Traced(NamedTuple):
     compiled: CompiledCall
     inputs: list[Tensor]
     why_not_kept: str
+
+
+class _Intercepted(EagerFallback):
+    """Takes a trace away before it runs, which undoes what it did to Python objects."""
+
+
+def trace_only(
+    function: Callable[..., Any], args: Sequence[Any], declared: Mapping[int, str]
+) -> tuple[Traced, dict[str, str]]:
+    """Traces a call, and changes nothing. Also returns why any `declared` size had to be fixed."""
+
+    def intercept(*fields: Any) -> None:
+        raise _Intercepted(Traced(*fields))
+
+    flat, report = FlatArguments([], [function], Bindings(), [], None), Report("", "", (), declared)
+    call = Call(flat, args, {}, (key_of_each(args, flat), None), False, False, True, intercept)
+    try:
+        SizeFamily(guards_objects=True, may_guess=False).trace_and_run(call, declared, report)
+    except _Intercepted as intercepted:
+        return intercepted.args[0], report.fixed
+    except EagerFallback as fallback:
+        raise CannotSave(str(fallback)) from None
+    raise AssertionError("a trace has run")
 
 
 def generator_state() -> dict[str, Tensor]:

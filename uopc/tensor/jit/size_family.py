@@ -50,7 +50,7 @@ class _Pattern:
 
 
 class SizeFamily:
-    def __init__(self, guards_objects: bool) -> None:
+    def __init__(self, guards_objects: bool, may_guess: bool = True) -> None:
         self._guards_objects = guards_objects
         self._fixed: LRUCache[Sizes, TraceCache] = LRUCache(_MAX_FIXED)
         self._patterns: list[_Pattern] = []  # The oldest first, so that none takes over a size.
@@ -60,7 +60,7 @@ class SizeFamily:
         self._varied: set[int] = set()
         self._pinned: set[int] = set()
         self._errors = 0
-        self._may_read_sizes = self._may_guess = True  # Of sizes that depend on data.
+        self._may_read_sizes, self._may_guess = True, may_guess  # Of sizes that depend on data.
         self._eager_reason = ""
         self.last_sizes: Sizes = ()  # With `miss_reason`, for DEBUG.
         self.miss_reason = ""

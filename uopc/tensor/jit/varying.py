@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from uopc.errors import ArgumentError
 from uopc.tensor.jit.cache_key import SizeArgument
-from uopc.tensor.pytree import fields_of, leaves_of
+from uopc.tensor.pytree import leaves_of, named_leaves
 from uopc.tensor.tensor import Tensor
 
 Varying: TypeAlias = Mapping[str, Mapping[int, str]]  # By parameter, a name for each such axis.
@@ -30,18 +30,9 @@ def check_varying(function: Callable[..., Any], varying: Varying) -> None:
 def _sized_leaves(args: Any, kwargs: Any) -> Iterator[tuple[str, Tensor | SizeArgument]]:
     """In the order of `FlatArguments.sizes`, each with a description."""
     for name, argument in [*enumerate(args), *kwargs.items()]:
-        yield from _named_leaves(f"argument {name}", argument)
-
-
-def _named_leaves(name: str, tree: Any) -> Iterator[tuple[str, Tensor | SizeArgument]]:
-    if isinstance(tree, Tensor | SizeArgument):
-        yield name, tree
-    elif isinstance(tree, list | tuple):
-        for index, item in enumerate(tree):
-            yield from _named_leaves(f"{name}[{index}]", item)
-    else:
-        for key, item in (tree if isinstance(tree, dict) else fields_of(tree) or {}).items():
-            yield from _named_leaves(f"{name}[{key!r}]", item)
+        for path, leaf in named_leaves(f"argument {name}", argument):
+            if isinstance(leaf, Tensor | SizeArgument):
+                yield path, leaf
 
 
 def _rank(leaf: Tensor | SizeArgument) -> int:
