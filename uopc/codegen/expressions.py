@@ -11,6 +11,8 @@ from uopc.ir.kernel import Kernel, is_unrolled
 from uopc.ir.ops import Ops
 from uopc.ir.uop import Dim, UOp, toposort
 
+_LEAVES = frozenset({Ops.LOAD, Ops.FOLD, Ops.RANGE})
+
 
 class ExpressionLowering(ABC):
     def __init__(self, kernel: Kernel, emit: Emitter) -> None:
@@ -33,14 +35,14 @@ class ExpressionLowering(ABC):
 
     def value(self, root: UOp, scope: Scope, at: Position) -> SsaValue:
         """Evaluates `root`. Positions that agree on the axes that a node reads share its value."""
-        values, unrolled_in = scope.values, self.unrolled_in
+        values, unrolled_in, position_in = scope.values, self.unrolled_in, at.__getitem__
         done: dict[UOp, SsaValue] = {}
         stack = [root]
         while stack:
             node = stack[-1]
-            key = (node, *[at[rng] for rng in unrolled_in(node)])
+            key = (node, *map(position_in, unrolled_in(node)))
             if (value := values.get(key)) is None:
-                operands = () if node.op in (Ops.LOAD, Ops.FOLD, Ops.RANGE) else node.src
+                operands = () if node.op in _LEAVES else node.src
                 if missing := [source for source in operands if source not in done]:
                     stack += missing[::-1]
                     continue

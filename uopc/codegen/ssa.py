@@ -13,6 +13,8 @@ from uopc.dtype import DType, Number, convert, dtypes
 from uopc.ir.ops import COMPARISONS, FastEnum, Ops
 from uopc.ir.uop import Dim
 
+_CONST = Ops.CONST  # An enum's members are slow to look up.
+
 
 class SsaOp(FastEnum):
     """The instructions besides the elementwise Ops and CONST."""
@@ -64,7 +66,7 @@ class SsaValue:
     @property
     def constant(self) -> Any:
         """The number, if this is a constant that is the same in every lane, and else None."""
-        return self.arg if self.op is Ops.CONST and type(self.arg) is not tuple else None
+        return self.arg if self.op is _CONST and type(self.arg) is not tuple else None
 
     def per_lane(self) -> tuple[Any, ...]:
         return self.arg if type(self.arg) is tuple else (self.arg,) * self.lanes
@@ -118,6 +120,7 @@ class Emitter:
 
     def __init__(self, index_type: DType) -> None:
         self.top, self.index_type = Region(), index_type
+        self._indices: dict[Number, SsaValue] = {}
         self.true = self.const(True, dtypes.bool)
 
     def pure(
@@ -132,7 +135,7 @@ class Emitter:
         key = (op, dtype, lanes, src, repr(arg) if type(arg) is float else arg)
         if (value := region.pure_values.get(key)) is None:
             value = region.pure_values[key] = SsaValue(op, dtype, lanes, src, arg, region)
-            if op is not Ops.CONST:
+            if op is not _CONST:
                 region.statements.append(value)
         return value
 
@@ -163,8 +166,11 @@ class Emitter:
         return self.pure(SsaOp.TASK, self.index_type, 1)
 
     def const(self, value: Number, dtype: DType | None = None, lanes: int = 1) -> SsaValue:
-        dtype = dtype or self.index_type
-        return self.pure(Ops.CONST, dtype, lanes, (), convert(value, dtype))
+        if (dtype := dtype or self.index_type) is not self.index_type or lanes > 1:
+            return self.pure(_CONST, dtype, lanes, (), convert(value, dtype))
+        if (found := self._indices.get(value)) is None:
+            found = self._indices[value] = self.pure(_CONST, dtype, 1, (), convert(value, dtype))
+        return found
 
     def constants(self, values: Sequence[Number], dtype: DType) -> SsaValue:
         if len(set(values)) == 1:
@@ -190,9 +196,12 @@ class Emitter:
         self, op: Ops | SsaOp, *src: SsaValue, dtype: DType | None = None, arg: Any = None
     ) -> SsaValue:
         """An elementwise instruction. Scalars are broadcast if any operand is a vector."""
-        lanes = max([source.lanes for source in src])
-        if lanes > 1:
-            src = tuple([self.broadcast(source, lanes) for source in src])
+        lanes = src[0].lanes
+        for source in src:
+            if source.lanes != lanes:
+                lanes = max([source.lanes for source in src])
+                src = tuple([self.broadcast(source, lanes) for source in src])
+                break
         dtype = dtypes.bool if op in COMPARISONS else dtype or src[-1].dtype
         if op is Ops.WHERE and src[0].constant is not None:
             return src[1] if src[0].constant else src[2]
@@ -201,14 +210,16 @@ class Emitter:
         return folded or self.pure(op, dtype, lanes, src, arg)
 
     def _fold(self, op: Ops | SsaOp, dtype: DType, x: SsaValue, y: SsaValue) -> SsaValue | None:
-        if x.op is y.op is Ops.CONST and (op is not Ops.QUOT or 0 not in y.per_lane()):
+        if x.op is not _CONST and y.op is not _CONST:
+            return x if x is y and op in (Ops.MAX, Ops.MIN) else None
+        if x.op is y.op and (op is not Ops.QUOT or 0 not in y.per_lane()):
             return self.constants(list(map(_CONSTANT_FOLDS[op], x.per_lane(), y.per_lane())), dtype)
         for kept, other in (x, y), (y, x):
             if op is Ops.AND and dtype is dtypes.bool and other.constant is not None:
                 return kept if other.constant else other
             if (op is Ops.ADD and other.constant == 0) or (op is Ops.MUL and other.constant == 1):
                 return kept
-        return x if x is y and op in (Ops.MAX, Ops.MIN) else None
+        return None
 
     def add_constant(self, x: SsaValue, number: int) -> SsaValue:
         if x.op is Ops.ADD and (earlier := x.src[1].constant) is not None:
@@ -217,16 +228,19 @@ class Emitter:
 
     def weighted_sum(self, terms: Iterable[tuple[SsaValue, int]], offset: int = 0) -> SsaValue:
         """Adds the outermost loop's terms first, so that each partial sum can be hoisted."""
-        result, vectors = self.const(0), []
+        result = zero = self.const(0)
+        vectors = []
         for value, weight in sorted(terms, key=lambda term: term[0].region.depth):
-            scaled = self.alu(Ops.MUL, value, self.const(weight, value.dtype))
+            if value.op is _CONST and value.lanes == 1:
+                offset += value.arg * weight
+                continue
+            scale = self.const(weight, value.dtype)
+            scaled = value if weight == 1 else self.alu(Ops.MUL, value, scale)
             if scaled.lanes > 1:
                 vectors.append(scaled)
-            elif scaled.op is Ops.CONST:
-                offset += scaled.arg
             else:
-                result = self.alu(Ops.ADD, result, scaled)
-        result = self.alu(Ops.ADD, result, self.const(offset))
+                result = scaled if result is zero else self.alu(Ops.ADD, result, scaled)
+        result = self.alu(Ops.ADD, result, self.const(offset)) if offset else result
         for vector in vectors:
             result = self.alu(Ops.ADD, self.cast(result, vector.dtype), vector)
         return result

@@ -61,6 +61,11 @@ def _build(job: Job, target: Target) -> Built:
     return Built(job.key, compiled, time.perf_counter() - began)
 
 
+def _rough_cost(job: Job) -> int:
+    """Each loop may be tiled, and each tile has a tail."""
+    return len(job.kernel.order)
+
+
 def _greeting() -> bytes:
     """Equal only between processes that have the same compiler."""
     return cache.key_for(compiler_version()).encode()
@@ -126,6 +131,8 @@ class Batch:
 
     def results(self) -> Iterator[Built]:
         """Those of all the jobs, in any order."""
+        # The slow ones go first, so that nobody waits long for the last.
+        self._waiting = deque(sorted(self._waiting, key=_rough_cost, reverse=True))
         while True:
             self._exchange(keep=1)
             if self._built:

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
 
 def plan_for(signature: GraphSignature, device: str, may_share: bool = True) -> Plan:
-    from uopc.engine import plan_cache
+    from uopc.engine.plan_cache import plan_for
 
-    return plan_cache.plan_for(signature, device, may_share)
+    return plan_for(signature, device, may_share)
 
 
 def bind_plan(graph: TracedGraph, frozen: Collection[UOp], may_share: bool) -> BoundPlan:

@@ -59,7 +59,8 @@ def _key_of(signature: GraphSignature, device: str) -> Any:
 def _own_plan(signature: GraphSignature, key: Any) -> Plan:
     if (plan := _plans.get(key)) is None:
         plan = _new_plan(signature, key[1], PlanForm(signature.hints()), _reason(key))
-    return _plans.put(key, plan)
+        _plans.put(key, plan)
+    return plan
 
 
 def _new_plan(signature: GraphSignature, device: str, form: PlanForm, reason: str) -> Plan:

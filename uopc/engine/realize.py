@@ -148,7 +148,7 @@ def _start_plan(
         raise check_error(failed)
     for node in nodes:
         if node.src and node.op not in MOVEMENT:
-            memo(node).evaluated = True
+            (node.memo or memo(node)).evaluated = True
     return plan, table, outputs
 
 

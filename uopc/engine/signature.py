@@ -13,6 +13,7 @@ from uopc.ir.symbolic import as_uop, variable, variables_in
 from uopc.ir.uop import Shape, UOp, toposort
 
 _Leaf = TypeVar("_Leaf")
+_HAS_A_PRIVATE_ARG = frozenset({Ops.BUFFER, Ops.VAR, Ops.CONST, Ops.CHECK, Ops.ITERATION})
 
 
 class HostCall(NamedTuple):
@@ -91,8 +92,8 @@ class PlanForm(NamedTuple):
 
 
 def inputs_to_compute(node: UOp) -> tuple[UOp, ...]:
-    if node.memo is not None and node.memo.known is not None:
-        return (node.memo.known,)
+    if (memo := node.memo) is not None and memo.known is not None:
+        return (memo.known,)
     return node.inputs
 
 
@@ -125,28 +126,18 @@ class GraphSignature:
         self.checks: list[UOp] = []
         ids: dict[UOp, int] = {}
         entries: list[Any] = []
+        id_of = ids.__getitem__
         for node in self._nodes:
-            if node.memo is not None and node.memo.known is not None:
-                ids[node] = ids[node.memo.known]
+            if (memo := node.memo) is not None and memo.known is not None:
+                ids[node] = ids[memo.known]
                 continue
-            op, arg, shape = node.op, node.arg, node.shape
-            if op is Ops.BUFFER:
-                self.buffers.append(node)
-                arg = None
-            elif op is Ops.VAR:
-                self.scalars.append(node)
-                arg = (arg.low, arg.high)
-            elif op is Ops.CHECK:
-                self.checks.append(node)
-                arg = None
-            elif op is Ops.ITERATION:
-                arg = None
-            elif op is Ops.CONST:
-                arg = repr(arg)
-            if node.inputs is not node.src:
+            op, arg, shape, inputs = node.op, node.arg, node.shape, node.inputs
+            if op in _HAS_A_PRIVATE_ARG:
+                arg = self._note_private_arg(node)
+            if inputs is not node.src:
                 shape = tuple([size if isinstance(size, int) else -1 for size in shape])
             ids[node] = len(entries)
-            entries.append((op, node.dtype, arg, shape, *[ids[s] for s in node.inputs]))
+            entries.append((op, node.dtype, arg, shape, *map(id_of, inputs)))
         self.node_ids = ids  # A known value has the id of its BUFFER.
         self.first_output_slot = len(self.buffers) + len(self.scalars)
         self.first_free_slot = self.first_output_slot + len(outputs)
@@ -160,6 +151,20 @@ class GraphSignature:
         self.repeat = None if repeat is None else Repeat(*[slots[leaf] for leaf in repeat])
         steps = (*self.host_calls, self.repeat) if repeat else self.host_calls
         self.key = tuple(entries), tuple([ids[n] for n in outputs]), self.replaces, steps
+
+    def _note_private_arg(self, node: UOp) -> object:
+        """Returns the part of its argument that belongs in the key."""
+        op, arg = node.op, node.arg
+        if op is Ops.BUFFER:
+            self.buffers.append(node)
+        elif op is Ops.VAR:
+            self.scalars.append(node)
+            return arg.low, arg.high
+        elif op is Ops.CONST:
+            return repr(arg)
+        elif op is Ops.CHECK:
+            self.checks.append(node)
+        return None
 
     def portable_key(self) -> tuple[object, ...]:
         """The `key`, in a form that prints alike in every process."""

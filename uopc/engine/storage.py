@@ -158,8 +158,9 @@ class Storage:
     def _become_holder(self, value: UOp) -> None:
         if not value.src:
             return
-        found = memo(value)
-        if found.holders:
+        if (found := value.memo) is None:
+            found = value.memo = Memo()
+        elif found.holders:
             found.holders = [ref for ref in found.holders if ref() is not None][:_MOST_HOLDERS]
         found.holders.append(weakref.ref(self))
 

@@ -1,5 +1,6 @@
 """Constructors for the array-level UOps of a graph. Callers have checked the arguments."""
 
+import functools
 from collections.abc import Collection, Sequence
 
 from uopc.dtype import INDEX, DType, Number, convert, dtypes, integer_type, to_bits
@@ -22,6 +23,11 @@ from uopc.ir.uop import Dim, Shape, UOp, const, upper
 
 def scalar(value: Number, dtype: DType) -> UOp:
     """A number as a run-time argument, so that another value compiles nothing."""
+    return _scalar(value, dtype) if value else const(value, dtype)  # -0.0 would hit 0.0's entry.
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _scalar(value: Number, dtype: DType) -> UOp:
     if (value := convert(value, dtype)) in (0, 1, -1) or abs(value) == float("inf"):
         return const(value, dtype)
     return UOp(Ops.VAR, dtype, arg=Var("", bits=to_bits(value, dtype)))

@@ -7,7 +7,7 @@ import math
 import operator
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from uopc.dtype import INDEX, DType, Number, convert, dtypes
@@ -39,6 +39,8 @@ class _InternedRef(weakref.ref["UOp"]):
 
 _interned: dict[tuple[Any, ...], _InternedRef] = {}
 _NO_RANGES: frozenset[UOp] = frozenset()
+_CHECK, _RANGE = Ops.CHECK, Ops.RANGE  # An enum's members are slow to look up.
+_new_object = object.__new__
 
 
 def _forget(
@@ -113,24 +115,31 @@ class UOp:
     ) -> UOp:
         # Python holds 0.0 equal to -0.0, and NaN unequal to itself.
         exact = arg.hex() if type(arg) is float else arg
-        identity = (op, dtype, tuple(map(id, src)), exact, shape)
+        identity: tuple[Any, ...]
+        if (count := len(src)) == 2:  # Spelling out the usual cases saves a fifth of the time.
+            identity = op, dtype, exact, shape, id(src[0]), id(src[1])
+        elif count == 1:
+            identity = op, dtype, exact, shape, id(src[0])
+        else:
+            identity = op, dtype, exact, shape, *map(id, src)
         if (entry := _interned.get(identity)) is not None and (found := entry()) is not None:
             return found
-        self = object.__new__(cls)
+        self = _new_object(cls)
         self.op, self.dtype, self.src, self.arg, self.shape = op, dtype, src, arg, shape
         self.origin = self.memo = self._key = None
         self.inputs = src
         for size in shape:
             if type(size) is UOp:
                 self.inputs += (size,)
-        ranges, checked = _NO_RANGES, op is Ops.CHECK
+        ranges, checked = _NO_RANGES, op is _CHECK
         for source in src:
-            checked |= source.checked
-            if source.op is Ops.RANGE:
+            if source.checked:
+                checked = True
+            if source.op is _RANGE:
                 ranges = ranges | {source}
             elif source.ranges:
                 ranges = ranges | source.ranges if ranges else source.ranges
-        if op in BLOCKS:
+        if ranges and op in BLOCKS:
             ranges = ranges.difference(src[0].src)
         self.ranges, self.checked = ranges, checked
         if dtype is INDEX:
@@ -456,19 +465,23 @@ def post_order(
     """`toposort` for any kind of graph. None stands for no vertex."""
     order: list[Vertex] = []
     seen: set[Vertex | None] = {None}
-    stack: list[tuple[Vertex | None, Any]] = [(None, iter(roots))]
-    while stack:
-        node, remaining = stack[-1]
+    stack: list[tuple[Any, Iterator[Any]]] = []
+    node: Any = None
+    remaining: Iterator[Any] = iter(roots)
+    while True:
         for child in remaining:
             if child not in seen:
                 seen.add(child)
-                stack.append((child, iter(inputs(child))))
-                break
+                if children := inputs(child):
+                    stack.append((node, remaining))
+                    node, remaining = child, iter(children)
+                    break
+                order.append(child)
         else:
-            stack.pop()
-            if node is not None:
-                order.append(node)
-    return order
+            if not stack:
+                return order
+            order.append(node)
+            node, remaining = stack.pop()
 
 
 def upper(size: Dim) -> int:

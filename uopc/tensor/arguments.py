@@ -182,6 +182,8 @@ def try_broadcast(*shapes: Shape) -> Shape | None:
 
 
 def check_broadcasts_to(op: str, shape: Shape, target: Shape) -> None:
+    if shape == target:
+        return
     pairs = zip(reversed(shape), reversed(target), strict=False)
     if len(shape) > len(target) or any(old != 1 and not same_size(old, new) for old, new in pairs):
         raise ShapeError(

@@ -22,6 +22,7 @@ from uopc.engine.transfer import transferred
 from uopc.errors import DeviceError, DTypeError, GradientError, JitError, ShapeError
 from uopc.ir import dag
 from uopc.ir.ops import MOVEMENT, Ops
+from uopc.ir.origins import calling_line
 from uopc.ir.uop import Origin, Shape, UOp, const
 from uopc.tensor import layout
 from uopc.tensor.autograd.tape import GradientRule, GradNode, ancestry, live_leaves, mode, user_line
@@ -125,7 +126,7 @@ class Core:
 
     def _read(self) -> tuple[UOp, GradNode | None]:
         """The current value, and its node on the tape."""
-        this = self._traced()
+        this = self if mode.trace is None else self._traced()
         if this._parent is None or this._view is None:
             return this._storage.read(), this._node
         base, parent = this._parent._read()
@@ -155,14 +156,26 @@ class Core:
             if other._storage.device != self._storage.device:
                 first, *rest = self._on_one_device(*others)
                 return first._apply(build, rule, *rest)
-        values, parents = zip(self._read(), *[other._read() for other in others], strict=True)
-        value: UOp = build(*values)
+        value, node = self._read()
+        values: tuple[UOp, ...] = (value,)
+        parents: tuple[GradNode | None, ...] = (node,)
+        for other in others:
+            value, node = other._read()
+            values, parents = (*values, value), (*parents, node)
+        return self._result(build(*values), rule, values, parents)
+
+    def _result(
+        self, value: UOp, rule: GradientRule | None, values: tuple[UOp, ...],
+        parents: tuple[GradNode | None, ...],
+    ) -> Self:  # fmt: skip
+        """The end of `_apply`, once its inputs have been read and `value` is built."""
         if value.origin is None or _is_built_again(value, values):
-            value.origin = user_line()
-        result = self._wrap(value)
-        if rule is not None and mode.recording and value.dtype.is_float:
-            has_history = any(parents)
-            result._set_grad_node(GradNode(parents, rule, values, value) if has_history else None)
+            value.origin = mode.origin or calling_line()
+        result = object.__new__(type(self))
+        result._init(Storage(value, self._storage.device), None)
+        if rule is not None and mode.recording and value.dtype.is_float and any(parents):
+            result._node = node = GradNode(parents, rule, values, value)
+            node.owner = weakref.ref(result)
         return result
 
     def _on_one_device(self, *others: Any) -> list[Self]:

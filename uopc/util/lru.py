@@ -11,10 +11,15 @@ class LRUCache(Generic[K, V]):
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._entries: OrderedDict[K, V] = OrderedDict()
+        self._latest: tuple[K, V] | None = None
 
     def get(self, key: K) -> V | None:
+        """The latest hit is tried first, since a large key is slow to hash."""
+        if (latest := self._latest) is not None and latest[0] == key:
+            return latest[1]
         if (value := self._entries.get(key)) is not None:
             self._entries.move_to_end(key)
+            self._latest = key, value
         return value
 
     def peek(self, key: K) -> V | None:
@@ -22,7 +27,7 @@ class LRUCache(Generic[K, V]):
         return self._entries.get(key)
 
     def put(self, key: K, value: V) -> V:
-        self._entries[key] = value
+        self._entries[key], self._latest = value, None
         if len(self._entries) > self._limit:
             self._entries.popitem(last=False)
         return value
@@ -33,3 +38,4 @@ class LRUCache(Generic[K, V]):
 
     def clear(self) -> None:
         self._entries.clear()
+        self._latest = None

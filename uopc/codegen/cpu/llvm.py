@@ -1,5 +1,6 @@
 """Renders a lowered kernel as LLVM IR, in a form that needs no optimising passes."""
 
+import functools
 import itertools
 import re
 import struct
@@ -39,6 +40,7 @@ _INTRINSICS: dict[Ops | SsaOp, tuple[str, str, str]] = {
     SsaOp.MULTIPLY_ADD: ("fmuladd", "", ""),
 }
 _COLUMN = {"float": 0, "signed": 1, "unsigned": 2, "bool": 2}
+_POINTERS = frozenset({SsaOp.BUFFER, SsaOp.SCRATCH, SsaOp.ADDRESS})
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
@@ -53,6 +55,7 @@ def render(program: SsaKernel) -> str:
     return _LlvmRenderer().module(program)
 
 
+@functools.cache
 def _element(dtype: DType) -> str:
     """16-bit floats are held as their bits: they are only moved and converted."""
     return {dtypes.float32: "float", dtypes.float64: "double"}.get(dtype) or f"i{dtype.bitsize}"
@@ -67,8 +70,7 @@ def _vector(element: str, lanes: int) -> str:
 
 
 def _type(value: SsaValue) -> str:
-    is_pointer = value.op in (SsaOp.BUFFER, SsaOp.SCRATCH, SsaOp.ADDRESS)
-    return _vector("ptr" if is_pointer else _element(value.dtype), value.lanes)
+    return _vector("ptr" if value.op in _POINTERS else _element(value.dtype), value.lanes)
 
 
 def _suffix(element: str, lanes: int) -> str:
@@ -98,6 +100,7 @@ class _LlvmRenderer:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._names: dict[SsaValue, str] = {}
+        self._typed_names: dict[SsaValue, str] = {}
         self._declarations: dict[str, None] = {}
         self._numbers = itertools.count(1)
         self._label = "entry"
@@ -126,7 +129,9 @@ class _LlvmRenderer:
         return self._names[value]
 
     def _typed(self, value: SsaValue) -> str:
-        return f"{_type(value)} {self._name(value)}"
+        if (text := self._typed_names.get(value)) is None:
+            text = self._typed_names[value] = f"{_type(value)} {self._name(value)}"
+        return text
 
     def _operands(self, value: SsaValue) -> str:
         return ", ".join(map(self._typed, value.src))

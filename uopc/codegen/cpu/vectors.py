@@ -12,6 +12,17 @@ CHUNK_BYTES = 16  # Every instruction set has cheap shuffles within each 128 bit
 
 
 class VectorEmitter(Emitter):
+    def address(self, pointer: SsaValue, offset: SsaValue) -> SsaValue:
+        """Adds the outer loops' part first, so that an inner loop's accesses share one index.
+
+        That is all the strength reduction that x86 needs, since it can add the two for free.
+        """
+        if offset.op is Ops.ADD and offset.lanes == 1 and offset.src[1].op is not Ops.CONST:
+            outer, inner = sorted(offset.src, key=lambda term: term.region.depth)
+            if outer.region is not inner.region:
+                pointer, offset = self.address(pointer, outer), inner
+        return super().address(pointer, offset)
+
     def opaque(self, mask: SsaValue) -> SsaValue:
         """The same mask, in a form about which LLVM can prove nothing.
 

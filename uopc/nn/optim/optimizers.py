@@ -16,6 +16,7 @@ from uopc.dtype import DType, dtypes, promote, storage_type
 from uopc.errors import ArgumentError, DeviceError, GradientError, ShapeError
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.arguments import device_of, fixed
+from uopc.tensor.autograd.tape import one_origin
 from uopc.util.warn import warn
 
 
@@ -181,7 +182,7 @@ class Optimizer:
     def schedule_step(self) -> list[Tensor]:
         """Writes the update without computing it, and returns the tensors to realize."""
         grads = {i: grad for i, param in enumerate(self.params) if (grad := param.grad) is not None}
-        with no_grad():
+        with no_grad(), one_origin():
             return self._update(grads) if grads else []
 
     def _update(self, grads: dict[int, Tensor]) -> list[Tensor]:
@@ -374,11 +375,11 @@ class LAMB(Optimizer):
         # With the corrections folded into these, an element costs one root and one division.
         root = self.v_weight.sqrt()
         gains = ((self.lr * root if self.adam else root) / self.m_weight).contiguous()
-        epsilons = (self.eps * root).contiguous()
+        epsilons, rate = (self.eps * root).contiguous(), self.lr[0]
         for index, grad in grads.items():
             param, m, v = params[index], self.m[index], self.v[index]
             weight, grad = param._widened(), grad._widened()
-            lr, gain, eps = (x.cast(m.dtype) for x in (self.lr[0], gains[index], epsilons[index]))
+            lr, gain, eps = (x._cast(m.dtype) for x in (rate, gains[index], epsilons[index]))
             m.assign(self.b1 * m + (1 - self.b1) * grad)
             v.assign(self.b2 * v + (1 - self.b2) * (grad * grad))
             step = gain * m / (v.sqrt() + eps)

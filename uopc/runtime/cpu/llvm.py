@@ -89,6 +89,11 @@ def _parsed(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
             module.verify()
         except RuntimeError as error:
             raise CompileError(f"cannot compile for {target.arch}: {error}") from None
+        if target.triple.startswith("x86"):
+            # This pass takes half of LLVM's time, and gains nothing on `VectorEmitter.address`.
+            # Options are global, and Numba may share them.
+            llvm.set_option("uopc", "-disable-lsr=true")
+            cleanup.callback(llvm.set_option, "uopc", "-disable-lsr=false")
         yield machine, module
 
 

@@ -67,6 +67,11 @@ def user_line() -> Origin:
     return mode.origin or calling_line()
 
 
+def one_origin() -> override:
+    """For a block of uopc's own with many operations, finds the user's line just once."""
+    return override(mode, "origin", user_line())
+
+
 class GradNode:
     """One operation on the tape. It saves values, not tensors, so it forms no cycle with them.
 

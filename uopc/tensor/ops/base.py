@@ -56,7 +56,9 @@ def _elementwise_rule(parts: Sequence[rules.Part], grad: Any, out: Any, *inputs:
     ]
 
 
-_RULES = {op: partial(_elementwise_rule, parts) for op, parts in rules.ELEMENTWISE.items()}
+ELEMENTWISE_RULES = {
+    op: partial(_elementwise_rule, parts) for op, parts in rules.ELEMENTWISE.items()
+}
 
 
 class TensorBase(Core):
@@ -189,12 +191,17 @@ class TensorBase(Core):
         """
         operands = [x if isinstance(x, TensorBase) else self._const(x) for x in others]
 
-        def build(*values: UOp) -> UOp:
-            shape = broadcast(op.name.lower(), *[value.shape for value in values])
-            src = tuple([dag.expand(x, shape) if x.shape else x for x in values])
+        def build(*src: UOp) -> UOp:
+            shape: Shape = ()
+            for value in src:
+                if shape and value.shape and value.shape != shape:
+                    shape = broadcast(op.name.lower(), *[x.shape for x in src])
+                    src = tuple([dag.expand(x, shape) if x.shape else x for x in src])
+                    break
+                shape = shape or value.shape
             return UOp(op, dtypes.bool if op in COMPARISONS else src[-1].dtype, src, None, shape)
 
-        return self._apply(build, _RULES.get(op), *operands)
+        return self._apply(build, ELEMENTWISE_RULES.get(op), *operands)
 
     def _matches(self, extreme: Self) -> Self:
         """Where this equals its maximum or minimum `extreme`. A NaN always matches."""

@@ -16,13 +16,14 @@ from uopc.ir.uop import UOp
 from uopc.tensor.arguments import broadcast, either_spelling, one_of
 from uopc.tensor.core import Core
 from uopc.tensor.ops import formulas
-from uopc.tensor.ops.base import T, TensorBase, TensorLike, needs_grad
+from uopc.tensor.ops.base import ELEMENTWISE_RULES, T, TensorBase, TensorLike, needs_grad
 from uopc.tensor.ops.promotion import common_type, float_type, working_type
 from uopc.tensor.size_proxy import unwrapped
 from uopc.tensor.sizes import fix_automatic, same_shape
 
 _SMALL_EXPONENTS = (1, 2, 3, 4, -1, -2, 0.5, -0.5)  # These need no POW.
 _OPERAND_TYPES = (Core, float, int, UOp, np.ndarray, np.generic, list, tuple)
+_WIDE_FLOATS = dtypes.float32, dtypes.float64
 _Method = Callable[[Any, Any, bool], Any]
 
 
@@ -90,7 +91,27 @@ class BinaryOps(TensorBase):
     def _promoted_pair(self, op: str, other: TensorLike, reverse: bool) -> list[Self]:
         return self._promoted(op, other, self) if reverse else self._promoted(op, self, other)
 
+    def _plain_arithmetic(self, op: Ops, other: Any, reverse: bool) -> Self | None:
+        """The usual case, in a third of the time: wide floats that need no cast or expansion."""
+        mine, kind = self._storage, type(other)
+        if self._bits_as or (dtype := mine.value.dtype) not in _WIDE_FLOATS:
+            return None
+        if kind is float or kind is int:
+            (left, left_node), right, right_node = self._read(), dag.scalar(other, dtype), None
+        elif kind is type(self) and other.dtype is dtype and other._storage.device == mine.device:
+            (left, left_node), (right, right_node) = self._read(), other._read()
+            if left.shape != right.shape and left.shape and right.shape:
+                return None
+        else:
+            return None
+        values = (right, left) if reverse else (left, right)
+        parents = (right_node, left_node) if reverse else (left_node, right_node)
+        value = UOp(op, dtype, values, None, left.shape or right.shape)
+        return self._result(value, ELEMENTWISE_RULES[op], values, parents)
+
     def _arithmetic(self, name: str, op: Ops, other: TensorLike, reverse: bool) -> Self:
+        if (result := self._plain_arithmetic(op, other, reverse)) is not None:
+            return result
         operands = self._operands(name, self, other)
         dtype = common_type(operands, wraps=op is not Ops.DIV)
         if op is Ops.DIV:

@@ -6,6 +6,7 @@ There is no matmul op: both operands are broadcast over all the labels, multipli
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
@@ -20,10 +21,16 @@ Mask: TypeAlias = Callable[[Labels, Shape], UOp]  # Where terms count, from `ind
 
 def _aligned(x: UOp, labels: Labels, order: Sequence[Hashable], shape: Shape) -> UOp:
     """`x`, whose axes have `labels`, permuted and broadcast to the axes `order` of `shape`."""
-    sizes = {label: size for label, size in zip(labels, x.shape, strict=True) if size != 1}
+    permutation, unexpanded = _alignment(x.shape, labels, tuple(order))
+    return dag.expand(dag.reshape(dag.permute(x, permutation), unexpanded), shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _alignment(shape: Shape, labels: Labels, order: Labels) -> tuple[list[int], Shape]:
+    sizes = {label: size for label, size in zip(labels, shape, strict=True) if size != 1}
     wanted = iter([labels.index(label) for label in order if label in sizes])
-    x = dag.permute(x, [axis if size == 1 else next(wanted) for axis, size in enumerate(x.shape)])
-    return dag.expand(dag.reshape(x, tuple([sizes.get(label, 1) for label in order])), shape)
+    permutation = [axis if size == 1 else next(wanted) for axis, size in enumerate(shape)]
+    return permutation, tuple([sizes.get(label, 1) for label in order])
 
 
 def index_along(label: Hashable, labels: Sequence[Hashable], shape: Shape) -> UOp:
