@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.aot.library import Exported, Refused
+from tests.support.paths import FIXTURES
 from uopc import Tensor, Variable, export, jit, nn, scan
 from uopc.aot import cpus
 from uopc.errors import ExportError
@@ -53,6 +54,13 @@ def test_main_builds_without_warnings_and_needs_no_environment(layer):
     printed = subprocess.check_output([folder / "demo"], cwd=folder, env={}, text=True)
     assert printed == "output 0 has the shape [8, 256]\n"
     assert "x: float32[batch, 256]" in (folder / "layer.h").read_text()
+
+
+def test_a_caller_of_version_1_still_works(tmp_path):
+    export(lambda x: x * 2, [Tensor(normal(3))], tmp_path, name="twice")
+    command = "cc", FIXTURES / "export-v1.c", "twice.o", "-pthread", "-lm"
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "a.out"], cwd=tmp_path).returncode == 0
 
 
 def test_an_output_can_be_the_next_input(layer):

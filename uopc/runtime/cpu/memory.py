@@ -58,7 +58,7 @@ class Memory:
             block = _idle[size].pop()
             _idle_bytes -= size
         except LookupError:
-            block = _larger_idle_block(size) or zeroed_block(size)
+            block = _larger_idle_block(size) or _replacement_block(size)
             _idle.setdefault(size, [])
         self.address, self.nbytes, self._block = block.address, nbytes, block
         _used_bytes += nbytes
@@ -129,6 +129,18 @@ def _larger_idle_block(size: int) -> Block | None:
             _idle_bytes -= larger
             return block
     return None
+
+
+def _replacement_block(size: int) -> Block:
+    """A fresh one. It replaces as many bytes of smaller idle ones, which it may have outgrown."""
+    global _idle_bytes
+    wanted = size
+    for smaller in sorted(_idle, reverse=True) if size > _HUGE_PAGE else ():
+        with contextlib.suppress(IndexError):
+            while wanted > 0 and _HUGE_PAGE <= smaller < size:
+                _idle[smaller].pop()
+                _idle_bytes, wanted = _idle_bytes - smaller, wanted - smaller
+    return zeroed_block(size)
 
 
 def bytes_in_use() -> int:
