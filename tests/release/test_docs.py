@@ -100,5 +100,5 @@ def test_a_link_leads_to_every_page():
 def test_the_files_that_guides_name_exist(page):
     names = re.findall(r"`([\w/*]+(?:\.py|/))`", manual.text(page))
     assert names
-    for name in set(names) - {"code/", "weights/", "tuning/"}:  # These two are in the cache.
+    for name in set(names) - {"code/", "weights/", "tuning/"}:  # These are in the cache.
         assert any(manual.ROOT.glob(name)) or any((manual.ROOT / "uopc").rglob(name)), name

@@ -131,7 +131,8 @@ class ObjectGuardBuilder:
             name = self._constant(key.name)
             return f"dict.__getitem__({owner}, {name})" if is_overridden else f"{owner}[{name}]"
         is_plain = key in watched.snapshot and not hasattr(kind, key.name)
-        if key.name in (*members.NATIVE_MEMBERS.get(kind, ()), "__dict__", "__class__"):
+        is_slot = isinstance(members.attribute(kind, key.name), types.MemberDescriptorType)
+        if is_slot or key.name in (*members.NATIVE_MEMBERS.get(kind, ()), "__dict__", "__class__"):
             is_plain = watched.reads[key] is not MISSING
         is_identifier = key.name.isidentifier() and not keyword.iskeyword(key.name)
         if is_plain and is_identifier and not issubclass(kind, type):

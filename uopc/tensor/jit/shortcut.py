@@ -27,7 +27,7 @@ from uopc.tensor.jit.object_guard import ObjectGuard
 from uopc.tensor.size_guards import Bindings
 from uopc.tensor.tensor import Tensor
 
-_MAX_TEMPORARY_BYTES = 1 << 20
+_MAX_TEMPORARY_BYTES, _MAX_SPARE_BYTES = 1 << 20, 1 << 16
 
 
 class _Argument(NamedTuple):
@@ -68,7 +68,7 @@ def make_shortcut(
         if (index := replay.argument_of.get(node)) is not None:
             code.store_word(request, run.first_slot + slot, given[index].address)
     for slot, tensor in enumerate(results, bound.first_result_slot):
-        memories.append(memory := code.call(Memory, code.constant(tensor._storage.memory.nbytes)))
+        memories.append(memory := _new_memory(code, tensor._storage.memory.nbytes))
         code.store_word(request, run.first_slot + slot, _address_of(code, memory))
     fired = code.let(f"call i64 {code.address(run.function)}(ptr {request})")
     code.require(code.let(f"icmp slt i64 {fired}, 0"))  # Python runs it again, to raise the error.
@@ -145,6 +145,15 @@ def _checked(code: BuiltinBuilder, tensor: str, like: Tensor) -> _Argument:
     memory = code.slot(code.slot(value, UOp, "arg"), Version, "memory")
     code.require(code.has_type(memory, Memory))  # So it is on the CPU.
     return _Argument(tensor, node, _address_of(code, memory))
+
+
+def _new_memory(code: BuiltinBuilder, nbytes: int, spares: int = 2) -> str:
+    """Allocating runs Python, so a block of the builtin's own serves if no tensor still has it."""
+    if not spares or nbytes > _MAX_SPARE_BYTES:
+        return code.call(Memory, code.constant(nbytes))
+    spare = code.constant(Memory(nbytes))
+    is_free = code.equals(code.call(sys.getrefcount, spare), 1)
+    return code.choose(is_free, lambda: spare, lambda: _new_memory(code, nbytes, spares - 1))
 
 
 def _address_of(code: BuiltinBuilder, memory: str) -> str:
