@@ -6,7 +6,6 @@ list of operands. It is stored into a request for launch.ll before each stretch 
 """
 
 import functools
-import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -52,12 +51,13 @@ class RunFunction:
 
     def source(self) -> str:
         f, plan = self._f, self._plan
-        own_slots = plan.loop_slots + 1 + sum(len(phase.bins) for phase in plan.phases)
-        words = _REQUEST_WORDS + len(self._encoded.formulas) + len(self._spec.words) + own_slots
+        words = (
+            _REQUEST_WORDS + len(self._encoded.formulas) + len(self._spec.words) + plan.own_slots
+        )
         f.do(f"%request = alloca [{words} x i64]", "%weights = load i64, ptr %model")
         f.do(f"%threads = load i64, ptr {f.at('%model', '%Model', 0, 1)}")
         f.do(f"%turn = load i64, ptr {f.at('%model', '%Model', 0, 2)}")
-        self._fill_table(self._bind_sizes(), own_slots)
+        self._fill_table(self._bind_sizes())
         start, reads = 0, 0
         for index, step in enumerate(plan.steps):
             if isinstance(step, HostStep):
@@ -159,7 +159,7 @@ class RunFunction:
         f.leave_if(f"icmp eq i64 {address}, 0", *self._failing(NO_MEMORY))
         return address
 
-    def _fill_table(self, addresses: list[Value], own_slots: int) -> None:
+    def _fill_table(self, addresses: list[Value]) -> None:
         spec, plan, table = self._spec, self._plan, self._table
         offsets = self._shared.weights.constant_offsets[self._number]
         for slot, (kind, n) in enumerate(spec.words):
@@ -178,7 +178,7 @@ class RunFunction:
                 )
         if plan.repeat is not None:
             table[plan.repeat[0]] = table[plan.repeat[2]]
-        table += [0] * own_slots
+        table += [0] * plan.own_slots
         table[len(spec.words) + plan.loop_slots] = self._reserve("arena", plan.arena_bytes)
         self._allocate_phase(0)
 
@@ -224,13 +224,9 @@ class RunFunction:
         for position, word in enumerate(words):
             f.do(f"store i64 {word}, ptr {f.at('%request', 'i64', position)}")
         stopped = f.let("call i64 @uopc_run(ptr %request)")
-        stops = [index for index, x in enumerate(self._plan.steps) if isinstance(x, StopIfSet)]
-        names = {x[0]: name for x, name in zip(self._spec.variables, self._names, strict=True)}
-        for index, check in zip(stops, self._plan.checks, strict=True):
+        for index in self._plan.check_numbers():
             if start <= index < stop:
-                message = re.sub(
-                    r"\w+", lambda x: names.get(x[0], x[0]), self._spec.messages[check]
-                )
+                message = self._spec.message_of(index, self._names)
                 f.leave_if(f"icmp eq i64 {stopped}, {index}", *self._failing(message))
 
     def _return_outputs(self) -> None:

@@ -20,15 +20,16 @@ from uopc.engine.hoist import hoist
 from uopc.engine.hoisted import HoistedValues
 from uopc.engine.layout import lay_out
 from uopc.engine.locks import COMPILER_LOCK, LOCK
-from uopc.engine.realize import fetch, realize
+from uopc.engine.plan_spec import PlanSpec
+from uopc.engine.realize import realize
 from uopc.engine.saved_call import CallSpec
-from uopc.engine.transfer import transferred
+from uopc.engine.signature import GraphSignature
 from uopc.errors import ExportError, UopcError
 from uopc.ir.symbolic import evaluate, variables_in
 from uopc.ir.uop import UOp
 from uopc.target import Target
 from uopc.tensor import Tensor
-from uopc.tensor.jit.saving import CannotSave, Traced, describe, trace_only
+from uopc.tensor.jit.saving import CannotSave, Traced, describe, memory_of_constant, trace_only
 from uopc.tensor.pytree import leaves_of, map_leaves
 from uopc.tensor.size_guards import value_of
 from uopc.util.progress import Progress
@@ -116,8 +117,7 @@ def compile_variants(
         written = {
             str(id(tensor)): tensor for traced in traces for tensor in _written_closure(traced)
         }
-        with LOCK, COMPILER_LOCK:
-            variants = [_plan(traced, example, written, target) for traced in traces]
+        variants = [_variant(traced, example, written, target) for traced in traces]
     except CannotSave as reason:
         label = getattr(function, "__qualname__", type(function).__name__)
         raise ExportError(f"cannot export {label}: {reason}") from None
@@ -194,38 +194,41 @@ def _written_closure(traced: Traced) -> list[Tensor]:
     return [traced.inputs[i] for i, x in placeholders.items() if i in closure and x in writes]
 
 
-def _plan(traced: Traced, example: Example, state: Mapping[str, Tensor], target: Target) -> Variant:
+def _variant(
+    traced: Traced, example: Example, state: Mapping[str, Tensor], target: Target
+) -> Variant:
     """What `BoundPlan` does, for any CPU. The hoisted values are computed on this one."""
-    compiled, inputs, why_not_kept = traced
-    if reason := why_not_kept or compiled.why_not_standalone():
-        raise CannotSave(reason)
+    traced.require_standalone()
+    compiled, inputs, _ = traced
     graph = compiled.graph()
     frozen = {x: inputs[i] for i, x in compiled.frozen().items() if str(id(inputs[i])) not in state}
-    outputs, recipes = hoist(graph.outputs, frozen, target)
-    hoisted = HoistedValues(recipes, "CPU")
-    realize([frozen[source]._storage for source in hoisted.sources])
-    hoisted.refresh({source: frozen[source]._storage.read() for source in hoisted.sources})
-
-    signature, now = graph.signature(outputs), settings.current()
-    layout = lay_out(signature, target)
-    if now.beam and not now.noopt and target == Target.cpu():
-        tune.tune_plan([call.kernel for call in layout.launches.values()], target, now.beam, False)
-    plan, kernels = planner.describe(signature, layout, target)
+    with LOCK:
+        outputs, recipes = hoist(graph.outputs, frozen, target)
+        hoisted, signature = HoistedValues(recipes, "CPU"), graph.signature(outputs)
+        realize([frozen[source]._storage for source in hoisted.sources])
+        hoisted.refresh({source: frozen[source]._storage.read() for source in hoisted.sources})
+    with COMPILER_LOCK:
+        plan, rendered = _compile(signature, target)
     spec, constants = describe(traced, signature, plan, (), state)
-    rendered = []
-    with contextlib.closing(Progress("uopc is exporting", "kernel")) as progress:
-        progress.expect(len(kernels))
-        for kernel, opts in kernels:
-            rendered.append(render(scheduled(kernel, target, opts)))
-            progress.advance()
 
     def bytes_of(x: UOp | Tensor) -> Array:
-        if isinstance(x, Tensor):
-            return np.asarray(fetch(x._realized_value(), "CPU"))
-        return np.asarray(hoisted.memory.get(x) or transferred(x, "CPU", "CPU").arg.memory)
+        return np.asarray(memory_of_constant(x, hoisted.memory))
 
     names = {x.arg.name: name for x, name in _varying_axes(traced, example) if isinstance(x, UOp)}
     return Variant(
         spec, rendered, [*map(bytes_of, constants)], {x: bytes_of(state[x]) for x in spec.state},
         [names.get(name, name) for name, _, _ in spec.variables],
     )  # fmt: skip
+
+
+def _compile(signature: GraphSignature, target: Target) -> tuple[PlanSpec, list[RenderedKernel]]:
+    layout, now, rendered = lay_out(signature, target), settings.current(), []
+    if now.beam and not now.noopt and target == Target.cpu():
+        tune.tune_plan([call.kernel for call in layout.launches.values()], target, now.beam, False)
+    plan, kernels = planner.describe(signature, layout, target)
+    with contextlib.closing(Progress("uopc is exporting", "kernel")) as progress:
+        progress.expect(len(kernels))
+        for kernel, opts in kernels:
+            rendered.append(render(scheduled(kernel, target, opts)))
+            progress.advance()
+    return plan, rendered

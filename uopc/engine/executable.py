@@ -28,14 +28,12 @@ class Executable:
         backend, self._allocate = backend_for(target), MEMORY[target.device]
         self.alignment = backend.alignment
         self.launch_list = backend.launch_list([*map(self._encode, spec.steps)], spec.first_write)
-        steps = list(enumerate(spec.steps))
-        stops = [index for index, step in steps if isinstance(step, StopIfSet)]
-        self.check_numbers = dict(zip(stops, spec.checks, strict=True))  # By step.
+        steps, self.check_numbers = enumerate(spec.steps), spec.check_numbers()
         self._host_steps = {index: step for index, step in steps if isinstance(step, HostStep)}
         self._size_steps = [index for index, x in self._host_steps.items() if x.reads_a_size]
         others = [index for index in self._host_steps if index not in self._size_steps]
         self._functions = dict(zip(others, functions, strict=True))
-        self._blank_slots = [0] * (spec.loop_slots + 1 + sum(len(x.bins) for x in spec.phases))
+        self._blank_slots = [0] * spec.own_slots
         self._phase_bytes = [
             evaluator([nbytes for _, nbytes in outputs + bins]) if outputs or bins else None
             for outputs, bins in spec.phases

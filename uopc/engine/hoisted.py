@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from uopc.engine import plan_store
+from uopc.engine.backend import target_of
 from uopc.engine.plan_cache import evaluate, evaluate_each
 from uopc.engine.rounding import is_float_sum
 from uopc.engine.signature import GraphSignature, bits_of, reachable
-from uopc.engine.storage import memory_of, nbytes_of
+from uopc.engine.storage import MutationEpoch, memory_of, nbytes_of
 from uopc.ir.uop import UOp
 from uopc.runtime import cache, weight_files
 from uopc.runtime.cpu.memory import MappedMemory, Memory
@@ -33,9 +35,8 @@ class _Group:
         self.tracers, self.recipes = list(recipes), list(recipes.values())
         signature = GraphSignature(self.recipes, [None] * len(recipes))
         self.buffers = signature.buffers
-        self.key = cache.key_for(
-            device, signature.portable_key(), [*map(bits_of, signature.scalars)]
-        )
+        scalars = [*map(bits_of, signature.scalars)]
+        self.key = plan_store.key_for(target_of(device), signature.portable_key(), scalars)
 
 
 class HoistedValues:
@@ -64,6 +65,7 @@ class HoistedValues:
             memory |= self._values_of(groups, versions)
         identities = {source: versions[source].arg.identity for source in self.sources}
         self.memory, self._identities = memory, identities
+        MutationEpoch.bump()  # Another thread may have cached the old addresses.
 
     def _values_of(
         self, groups: Sequence[_Group], versions: Mapping[UOp, UOp]
@@ -138,7 +140,7 @@ def _store(
     """Writes each as it comes, so that one buffer serves all. Returns them mapped, or none."""
     arrays = (np.asarray(memory) for memory in computed(list(keys)))
     nbytes = sum(map(nbytes_of, keys))
-    stored = weight_files.store(cache.key_for([*keys.values()]), arrays, nbytes) or ()
+    stored = weight_files.store(arrays, nbytes) or ()
     for key, memory in zip(keys.values(), stored, strict=False):
         cache.write_json(key, memory.stored)
     return dict(zip(keys, stored, strict=False))

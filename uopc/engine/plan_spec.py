@@ -61,6 +61,15 @@ class PlanSpec(NamedTuple):
     work: tuple[Formula, ...]  # A run's launches, arithmetic and bytes.
     typical_temporary_bytes: int
 
+    @property
+    def own_slots(self) -> int:
+        return self.loop_slots + 1 + sum(len(phase.bins) for phase in self.phases)
+
+    def check_numbers(self) -> dict[int, int]:
+        """By the index of each StopIfSet."""
+        stops = [index for index, step in enumerate(self.steps) if isinstance(step, StopIfSet)]
+        return dict(zip(stops, self.checks, strict=True))
+
     def to_json(self) -> list[Any]:
         steps = [(_STEP_KINDS.index(type(step)), *step) for step in self.steps]
         return list(self._replace(steps=steps))  # type: ignore[arg-type]

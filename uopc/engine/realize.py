@@ -41,18 +41,30 @@ def realize(storages: Sequence[Storage]) -> None:
         if not writes:
             return
     with LOCK:
-        try:
-            pending = [s for s in dict.fromkeys((*storages, *writes)) if s.is_pending]
-            reads = _small_reads_of(pending)
-            pending += reads.values()
-            for device in dict.fromkeys([storage.device for storage in pending]):
-                _realize([s for s in pending if s.device == device], device, pending)
-            _release(reads, pending)
-        except (IndexError, KeyboardInterrupt):
-            for storage in writes:
-                if storage.is_pending and not storage.value.checked:
-                    run_with_next_realize(storage)
-            raise
+        _realize_pending(storages, writes)
+
+
+def realize_with_the_lock(storages: Sequence[Storage]) -> None:
+    """For a caller that holds `LOCK`. Other threads may get it meanwhile, and write to them."""
+    writes = take_pending_writes()
+    while writes or any(storage.value is not storage.buffer for storage in storages):
+        _realize_pending(storages, writes)
+        writes = ()
+
+
+def _realize_pending(storages: Sequence[Storage], writes: Sequence[Storage]) -> None:
+    try:
+        pending = [s for s in dict.fromkeys((*storages, *writes)) if s.is_pending]
+        reads = _small_reads_of(pending)
+        pending += reads.values()
+        for device in dict.fromkeys([storage.device for storage in pending]):
+            _realize([s for s in pending if s.device == device], device, pending)
+        _release(reads, pending)
+    except (IndexError, KeyboardInterrupt):
+        for storage in writes:
+            if storage.is_pending and not storage.value.checked:
+                run_with_next_realize(storage)
+        raise
 
 
 def prepare_to_overwrite(storages: Sequence[Storage]) -> None:

@@ -53,6 +53,12 @@ class CallSpec(NamedTuple):
     messages: tuple[str, ...]  # Of its index checks.
     plan: PlanSpec
 
+    def message_of(self, step: int, values: Sequence[object]) -> str:
+        """Of an index check, with those `values` for its variables."""
+        texts = {name: str(x) for (name, *_), x in zip(self.variables, values, strict=True)}
+        message = self.messages[self.plan.check_numbers()[step]]
+        return re.sub(r"\w+", lambda word: texts.get(word[0], word[0]), message)
+
 
 class Misfit(Exception):
     """A size that depends on data has failed a guard. Nothing has been written."""
@@ -128,9 +134,7 @@ class SavedCall:
         stopped = executable.run(table)
         executable.count(table)
         if stopped >= 0:
-            numbers = {name: str(n) for (name, *_), n in zip(spec.variables, values, strict=True)}
-            message = spec.messages[executable.check_numbers[stopped]]
-            raise IndexError(re.sub(r"\w+", lambda word: numbers.get(word[0], word[0]), message))
+            raise IndexError(spec.message_of(stopped, values))
         memories |= table.allocated
         return [
             (memories[result_slots[n]], spec.results[n], self._result_shapes[n](values))
@@ -141,7 +145,7 @@ class SavedCall:
         """Puts it in the cache, if there is room. Constants that are there already stay put."""
         loose = [x for x in self.constants if not isinstance(x, StoredMemory)]
         arrays, nbytes = [np.asarray(x) for x in loose], sum(x.nbytes for x in loose)
-        if (added := weight_files.store(key, arrays, nbytes) if loose else []) is not None:
+        if (added := weight_files.store(arrays, nbytes) if loose else []) is not None:
             new = iter(added)
             records = [
                 (x if isinstance(x, StoredMemory) else next(new)).stored for x in self.constants

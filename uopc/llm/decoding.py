@@ -23,7 +23,7 @@ from uopc.ir.uop import Dim, UOp, upper
 from uopc.runtime.cpu.memory import MappedMemory
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.autograd.tape import mode
-from uopc.tensor.jit.saving import stored_jit
+from uopc.tensor.jit.stored import stored_jit
 
 _CHUNK = 256  # The most tokens of a prompt that go through in one call.
 _MAX_IDLE = 2  # The states that a pool keeps between generations.

@@ -76,7 +76,7 @@ class MappedWeights:
         versions: dict[str, Any] = {key: x._realized_value().arg for key, x in tensors.items()}
         arrays = [np.asarray(version.memory) for version in versions.values()]
         nbytes = sum(array.nbytes for array in arrays)
-        if (memories := weight_files.store(self._key, arrays, nbytes, writable=True)) is None:
+        if (memories := weight_files.store(arrays, nbytes, writable=True)) is None:
             return
         records = {key: memory.stored for key, memory in zip(tensors, memories, strict=True)}
         for version, memory in zip(versions.values(), memories, strict=True):

@@ -42,6 +42,7 @@ class Runner:
     ) -> None:
         """`digest` is the one that the source had when the session began."""
         self._source, self._digest, self._config = source, digest, RuntimeConfig(varying=varying)
+        self._identity = stored and stored.identity  # Of the model with its external data.
         if stored is not None and (found := _restored(stored)) is not None:
             self.interface, (program, params) = stored.interface, found
         else:
@@ -55,6 +56,8 @@ class Runner:
             stored = None if digest is None else stored_model.store(
                 source, digest, external, self.interface, program._json().encode(), arrays
             )  # fmt: skip
+            if digest is not None and self.interface.overridable and not self._identity:
+                self._identity = stored_model.identity_of(source, digest, external)
             params = (
                 _mapped(program, stored) if stored else {k: Tensor(x) for k, x in arrays.items()}
             )
@@ -64,10 +67,13 @@ class Runner:
         self._renamed: dict[tuple[Executor, tuple[Input, ...]], Executor] = {}
 
     def _import_again(self, fed: Collection[str]) -> Any:
-        if self._source.digest() != self._digest:
-            why = "it has been overwritten since the session read it: make a new session"
-            raise GraphError(f"cannot import {self._source.label} again: {why}")
-        return imported(self._source, fed)
+        source, digest = self._source, self._digest
+        if source.digest() == digest:
+            *_, external = parts = imported(source, fed)
+            if not digest or stored_model.identity_of(source, digest, external) == self._identity:
+                return parts
+        why = "it has been overwritten since the session read it: make a new session"
+        raise GraphError(f"cannot import {source.label} again: {why}")
 
     def run(self, feeds: Mapping[str, Any], on_trace: Callable[..., None] | None) -> dict[str, Any]:
         """Takes checked feeds. `on_trace` sees only traces of the whole, unchanged graph."""

@@ -121,7 +121,7 @@ def _as_kernels_read_it(array: Array) -> Array:
 
 def _run_with_the_generator(call: SavedCall, arrays: Sequence[Array]) -> list[Array] | None:
     from uopc.tensor import Tensor
-    from uopc.tensor.jit.saving import run_on_tensors
+    from uopc.tensor.jit.stored import run_on_tensors
 
     results = run_on_tensors(call, [Tensor(array, "CPU") for array in arrays], {}, {})
     return None if results is None else [tensor.numpy() for tensor in results]

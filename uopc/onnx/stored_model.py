@@ -25,7 +25,7 @@ class StoredModel(NamedTuple):
 def find(source: Source, digest: str) -> StoredModel | None:
     if (locations := cache.read_json(cache.key_for("external data", digest))) is None:
         return None
-    if (identity := _identity(source, digest, dict.fromkeys(locations))) is None:
+    if (identity := identity_of(source, digest, dict.fromkeys(locations))) is None:
         return None
     document, program = cache.read_json(identity), cache.read(f"{identity}-program")
     if document is None or program is None:
@@ -44,12 +44,12 @@ def store(
     """None if there is no room, or if a file has changed since it had that digest or stamp."""
     if not all(external_files.values()):
         return None
-    if (identity := _identity(source, digest, external_files)) is None:
+    if (identity := identity_of(source, digest, external_files)) is None:
         return None
     nbytes = sum(array.nbytes for array in weights.values())
-    if (memories := weight_files.store(identity, weights.values(), nbytes)) is None:
+    if (memories := weight_files.store(weights.values(), nbytes)) is None:
         return None
-    if source.digest() != digest or _identity(source, digest, external_files) != identity:
+    if source.digest() != digest or identity_of(source, digest, external_files) != identity:
         return None
     mapped = dict(zip(weights, memories, strict=True))
     cache.write(f"{identity}-program", program)
@@ -58,7 +58,7 @@ def store(
     return StoredModel(identity, interface, program, mapped)
 
 
-def _identity(source: Source, digest: str, stamps: Mapping[str, str | None]) -> str | None:
+def identity_of(source: Source, digest: str, stamps: Mapping[str, str | None]) -> str | None:
     """None unless each external file is there, and has its stamp if one is given."""
     digests = []
     for location, stamp in stamps.items():

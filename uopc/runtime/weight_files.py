@@ -1,7 +1,7 @@
 """Arrays in the cache folder, which are mapped into memory instead of being read.
 
-A file is written once and never changed, so a mapping of it stays whole whatever happens to its
-name. It holds only bytes. Where each array lies, and its checksum, is in the entries that use it.
+A file is written once and never changed, so a mapping of it stays whole even if it is removed. It
+holds only bytes. Where each array lies, and its checksum, is in the entries that use it.
 """
 
 import contextlib
@@ -47,10 +47,11 @@ _read_only: weakref.WeakValueDictionary[StoredArray, StoredMemory] = weakref.Wea
 
 
 def store(
-    name: str, arrays: Iterable[np.ndarray[Any, Any]], nbytes: int, writable: bool = False
+    arrays: Iterable[np.ndarray[Any, Any]], nbytes: int, writable: bool = False
 ) -> list[StoredMemory] | None:
     """Writes arrays, of `nbytes` in all, to one file, and maps them. None if there is no room."""
     records, end = list[StoredArray](), 0
+    name = os.urandom(20).hex()  # So that no other process replaces it.
 
     def parts() -> Iterator[bytes | memoryview]:
         nonlocal end
@@ -65,7 +66,7 @@ def store(
         write_atomically(_path(name), parts())
     except OSError:
         return None
-    memories = map_arrays(records, writable, again=True)
+    memories = map_arrays(records, writable)
     for memory in memories or ():
         memory.is_checked = True
     with contextlib.suppress(OSError):
@@ -73,17 +74,15 @@ def store(
     return memories
 
 
-def map_arrays(
-    records: Sequence[StoredArray], writable: bool = False, again: bool = False
-) -> list[StoredMemory] | None:
+def map_arrays(records: Sequence[StoredArray], writable: bool = False) -> list[StoredMemory] | None:
     """None if a file is gone or cut short. The caller has to ask whether each `is_intact`.
 
-    Unless they are `writable`, or are mapped `again`, those that this process has already serve.
+    Unless they are `writable`, those that this process has already serve.
     """
     mappings: dict[str, mmap.mmap] = {}
     memories = []
     for record in records:
-        if writable or again or (memory := _read_only.get(record)) is None:
+        if writable or (memory := _read_only.get(record)) is None:
             try:
                 if record.file not in mappings:
                     mappings[record.file] = map_file(_path(record.file))

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # Perhaps by another thread, which will start it again.
+        yield
+        return
     try:
         gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from uopc import GlobalCounters, Tensor, jit
+from uopc import Context, GlobalCounters, Tensor, jit
 
 rng = np.random.default_rng(0)
 
@@ -50,3 +50,11 @@ def test_every_kind_of_write_is_seen_however_often_it_comes():
         np.testing.assert_allclose(function(x).numpy(), x.numpy() @ values, atol=1e-3)
     halve()
     assert launches(function, x) == 1  # It has stopped packing a weight that keeps changing.
+
+
+def test_a_value_from_other_settings_is_not_reused():
+    w, x = Tensor(normal(8, 20_000)), Tensor(np.ones(8, np.float32))
+    copy, unscheduled = Tensor(w.numpy()), jit(lambda x: x * w.sum(1))
+    with Context(NOOPT=1):
+        unscheduled(x)
+    assert jit(lambda x: x * w.sum(1))(x).tolist() == jit(lambda x: x * copy.sum(1))(x).tolist()

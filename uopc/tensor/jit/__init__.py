@@ -25,7 +25,7 @@ trace.py            The tracers, and what the function did to its input tensors.
 compiled_call.py    A trace's plan, and how to run it. `call_vjp.py` gives its results a gradient.
 watcher.py          What the function read from Python objects, and changed in them.
 shortcut.py         The checks and the launch of a brief call, as generated code.
-saving.py           A trace as plain data, for the cache and for export.
+saving.py           A trace as plain data, for the cache and for export. `stored.py` runs one.
 members.py          How to inspect those objects without running their code.
 """
 
@@ -40,6 +40,7 @@ from uopc.dtype import default_types
 from uopc.engine.locks import LOCK
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.jit.cache_key import FlatArguments, key_of, key_of_each
+from uopc.tensor.jit.compiled_call import Replay
 from uopc.tensor.jit.members import MISSING
 from uopc.tensor.jit.retrace_reason import Report, changed_key, with_sizes
 from uopc.tensor.jit.size_family import SizeFamily
@@ -74,14 +75,13 @@ class _Plans(LRUCache[Any, SizeFamily]):
         self.shortcut: Callable[[Any], Any] | None = None
         self.calls_to_shortcut = self._wait = _CALLS_BEFORE_A_SHORTCUT
 
-    def make_shortcut(self, replays: list[Any], args: Any, result: Any) -> None:
+    def make_shortcut(self, replays: list[Replay], args: Any, result: Any) -> None:
         """Each attempt doubles the wait for the next, in case the calls keep changing."""
         self.calls_to_shortcut = self._wait = 2 * self._wait
         if replays and not settings.local.watched:
             from uopc.tensor.jit.shortcut import make_shortcut
 
-            replay, object_guard = replays
-            self.shortcut = make_shortcut(replay, args, result, object_guard) or self.shortcut
+            self.shortcut = make_shortcut(replays[0], args, result) or self.shortcut
 
 
 class jit(Generic[P, R]):
@@ -148,7 +148,7 @@ class jit(Generic[P, R]):
                 if (made := plans.shortcut((self._function, args))) is not None:
                     return made  # type: ignore[no-any-return]
         plans.calls_to_shortcut -= 1
-        replays: list[Any] | None = None if plans.calls_to_shortcut > 0 or kwargs else []
+        replays: list[Replay] | None = None if plans.calls_to_shortcut > 0 or kwargs else []
         flat = FlatArguments([], [self._function], Bindings(), [], replays)
         arguments_key = key_of_each(args, flat), key_of(kwargs, flat) if kwargs else None
         key = arguments_key, settings.local.for_traces, mode.recording, default_types()
@@ -186,8 +186,9 @@ class jit(Generic[P, R]):
         )
         # A function's first trace gets a plan for its own sizes, whatever other functions have run.
         may_share = bool(others) or family.has_traced
-        options = self._splits, self._freezes, self._on_trace
-        call = Call(flat, args, kwargs, key[0], may_share, *options)
+        call = Call(
+            flat, args, kwargs, key[0], may_share, self._splits, self._freezes, self._on_trace
+        )
         return family.trace_and_run(call, declared, report)
 
     def _declared_axes(self, args: Any, kwargs: Any) -> dict[tuple[int, int], str]:

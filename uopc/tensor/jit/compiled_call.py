@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from uopc.engine.lazy import bind_plan
-from uopc.engine.realize import prepare_to_overwrite, realize
+from uopc.engine.realize import prepare_to_overwrite, realize, realize_with_the_lock
 from uopc.engine.signature import Repeat, TracedGraph
 from uopc.engine.storage import MutationEpoch, Storage, buffer
 from uopc.engine.table import Table
@@ -25,6 +25,7 @@ from uopc.tensor import layout
 from uopc.tensor.autograd.tape import GradNode, ValueAndNode, live_leaves
 from uopc.tensor.interop.cuda_array import is_exported
 from uopc.tensor.jit.call_vjp import CallVjp, TracedResult
+from uopc.tensor.jit.object_guard import ObjectGuard
 from uopc.tensor.jit.tensor_guard import CachedInputs, TensorGuard
 from uopc.tensor.jit.trace import Trace, view_for_caller
 from uopc.tensor.ops.gradients import INCOMPLETE_GRAD
@@ -91,6 +92,7 @@ class Replay(NamedTuple):
     inputs: Sequence[Tensor]
     argument_of: dict[UOp, int]  # By placeholder.
     has_a_closure: bool
+    object_guard: ObjectGuard | None = None
 
     def leaves_of(self, number: int) -> tuple[list[int], tuple[GradNode, ...]]:
         """For one result, the arguments that its tape reaches, and the leaves in the closure."""
@@ -234,7 +236,7 @@ class CompiledCall:
             tensors[index].requires_grad = requires_grad
         cached = tensors if isinstance(tensors, CachedInputs) else None
         if cached:
-            realize([tensors[index]._storage for index in self._used_arguments])
+            realize_with_the_lock([tensors[index]._storage for index in self._used_arguments])
         if cached and cached.closure.epoch is MutationEpoch.current:
             used, self._refreshes = self._used_arguments, 0
         else:
@@ -296,7 +298,7 @@ class CompiledCall:
         refreshes, self._refreshes = self._refreshes, 0
         while True:
             plan = self.plan or self._compile()
-            realize([inputs[index]._storage for index in (*self._used, *self._hoisted_from)])
+            realize_with_the_lock([inputs[i]._storage for i in (*self._used, *self._hoisted_from)])
             # After a `read`, any write makes a new version.
             versions = {x: inputs[index]._storage.read() for index, x in self._hoisted_from.items()}
             if (changed := plan.hoisted.changed(versions)) == []:

@@ -23,7 +23,6 @@ from uopc.engine.storage import MutationEpoch, Storage, Version
 from uopc.ir.uop import UOp
 from uopc.tensor.autograd.tape import GradNode, live_leaves, mode
 from uopc.tensor.jit.compiled_call import Replay
-from uopc.tensor.jit.object_guard import ObjectGuard
 from uopc.tensor.size_guards import Bindings
 from uopc.tensor.tensor import Tensor
 
@@ -37,7 +36,7 @@ class _Argument(NamedTuple):
 
 
 def make_shortcut(
-    replay: Replay, arguments: Sequence[Tensor], result: Any, object_guard: ObjectGuard | None
+    replay: Replay, arguments: Sequence[Tensor], result: Any
 ) -> Callable[[tuple[Any, ...]], Any] | None:
     """From a replay that has just given `result`. It takes a pair: the function, and its `args`."""
     compiled, table = replay.compiled, replay.table
@@ -55,7 +54,7 @@ def make_shortcut(
     function, args = code.item(code.argument, 0), code.item(code.argument, 1)
     code.require(code.has_length(args, len(arguments)))
     given = [_checked(code, code.item(args, n), x) for n, x in enumerate(arguments)]
-    if object_guard is not None:
+    if (object_guard := replay.object_guard) is not None:
         roots = code.new_tuple(function)
         code.require(
             code.has_type(code.call(object_guard, roots, code.constant(Bindings())), tuple)

@@ -61,7 +61,7 @@ class _CachedTrace(NamedTuple):
             raise EagerFallback(reason)
         result = self.compiled.run(inputs, flat.bindings, None if self.rebound else flat.replays)
         if flat.replays:
-            flat.replays.append(self.object_guard)
+            flat.replays[0] = flat.replays[0]._replace(object_guard=self.object_guard)
         if self.rebound:
             result, values = result
             for owner, key, value in zip(owners, self.rebound, values, strict=True):
