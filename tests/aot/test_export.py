@@ -1,5 +1,6 @@
 """An exported function does from C what it does in Python, and refuses what it cannot do."""
 
+import functools
 import platform
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -190,6 +191,22 @@ def test_sizes_are_computed_as_in_python(tmp_path):
         assert [y.shape for y in model(x)] == [y.shape for y in function(Tensor(x))]
 
 
+def test_varying_axes_are_found_behind_objects_and_partials(tmp_path):
+    class Outer:
+        @functools.partial(jit, varying={"x": {0: "n"}, "y": {0: "k"}})
+        def __call__(self, x, y):
+            return x[:, None] * y
+
+    for number, function in enumerate([Outer(), functools.partial(Outer().__call__)]):
+        model = exported(tmp_path / str(number), function, x := Tensor(normal(3)), x)
+        assert model(normal(2), normal(5))[0].shape == (2, 5)
+
+
+def accumulating():
+    weight = Tensor([1.0], requires_grad=True)
+    return lambda x: ((x * weight).sum().backward(), weight.grad * 1)[1]
+
+
 class Counter:
     calls = 0
 
@@ -202,6 +219,7 @@ class Counter:
     ("function", "message"),
     [
         (Counter().count, "changes .*calls"),
+        (accumulating(), "the .grad of an earlier call"),
         (lambda x: (x + 1, 3), "other than tensors"),
         (jit(lambda x: Tensor.stack(*x), varying={"x": {0: "n"}}), "'n' cannot vary"),
     ],

@@ -157,3 +157,15 @@ def test_a_custom_rule_may_wait_for_a_thread_that_computes(pool):
     x = Tensor([1.0], requires_grad=True)
     custom_gradient(rule)(lambda x: x * 1)(x).sum().backward()
     assert x.grad.tolist() == [3.0]
+
+
+def test_a_gradient_that_arrives_during_a_trace_is_kept(pool):
+    w = Tensor([1.0], requires_grad=True)
+
+    @jit
+    def step():
+        w.sum().backward()
+        pool.submit(lambda: (w * 100).sum().backward()).result()
+
+    step()
+    assert w.grad.tolist() == [101]

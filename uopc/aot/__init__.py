@@ -13,6 +13,7 @@ c_files.py       The header and main.c.
 """
 
 import contextlib
+import functools
 import inspect
 import os
 import re
@@ -30,7 +31,7 @@ from uopc.runtime.cpu.llvm import compile_object
 from uopc.tensor import Tensor
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.jit import jit
-from uopc.tensor.pytree import named_leaves
+from uopc.tensor.pytree import map_leaves, named_leaves
 from uopc.util.files import replacing
 from uopc.util.progress import Progress
 
@@ -49,18 +50,28 @@ def export(
     """
     if not callable(function) or not isinstance(args, tuple | list):
         raise TypeError("export: expected a function, and a tuple of arguments for it")
-    args, axes = tuple(args), {}
-    if isinstance(getattr(function, "__func__", None), jit):  # A method of an object with slots.
-        function, args = function.__func__, (function.__self__, *args)  # type: ignore[attr-defined]
-    if isinstance(function, jit):
-        axes = function._declared_axes(args, {})
-        function = function._function
+    # One tensor may be the example for two inputs, so each gets an object of its own.
+    args = tuple(map_leaves(lambda x: x[...] if isinstance(x, Tensor) else x, args))
+    name = identifier(getattr(function, "__name__", "")) if name is None else name
+    axes = _declared_axes(function, args, {})
+    function = function._function if isinstance(function, jit) else function
     arguments = inspect.signature(function).bind(*args).arguments
     leaves = [pair for item in arguments.items() for pair in named_leaves(*item)]
     tensors = {path: leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
     varying = [{n: axis for (of, n), axis in axes.items() if of == id(x)} for x in tensors.values()]
-    name = identifier(getattr(function, "__name__", "")) if name is None else name
     write(function, Example(args, list(tensors), varying), Path(folder), name, cpu)
+
+
+def _declared_axes(function: Any, args: Any, kwargs: Any) -> dict[tuple[int, int], str]:
+    """Those of the `jit` that a call of `function` comes to, if it comes to one."""
+    if isinstance(function, jit):
+        return function._declared_axes(args, kwargs)
+    if isinstance(function, functools.partial):
+        return _declared_axes(function.func, (*function.args, *args), function.keywords | kwargs)
+    if inspect.ismethod(function):
+        return _declared_axes(function.__func__, (function.__self__, *args), kwargs)
+    is_jitted = isinstance(type(function).__call__, jit)
+    return _declared_axes(function.__call__, args, kwargs) if is_jitted else {}
 
 
 def identifier(text: str) -> str:

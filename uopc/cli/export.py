@@ -47,6 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
         for info in *interface.inputs, *interface.outputs:
             if not (info.type.startswith("tensor") and hasattr(dtypes, info.dtype or "float32")):
                 raise ExportError(f"{info.name!r} is a {info.type}, which C cannot pass")
+        if untyped := [info.name for info in interface.inputs if not info.dtype]:
+            raise ExportError(f"the input {untyped[0]!r} has no type")
         if arguments.inputs:
             given = read_inputs(arguments.inputs, [info.name for info in interface.inputs])
             arrays = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in given.items()}
@@ -56,6 +58,9 @@ def run(arguments: argparse.Namespace) -> None:
                 )
             _export(session, interface.checked_feeds(arrays), fixed, arguments)
             return
+        for spec in session._executor.program.graphs[MAIN].inputs.values():
+            if spec.shape is None:
+                raise ExportError(f"the input {spec.name!r} has no rank: give typical inputs")
         errors = []
         for guesses in _GUESSES:
             try:

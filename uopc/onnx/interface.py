@@ -76,6 +76,8 @@ def _checked(info: ValueInfo, kind: str, value: Any) -> Any:
         if not isinstance(value, list | tuple):
             raise GraphError(f"input {info.name!r}: expected a list, got {type(value).__name__}")
         return [_checked(info, inner, item) for item in value]
+    if not info.dtype:
+        raise GraphError(f"input {info.name!r}: the model does not give its type")
     wanted = info.numpy_type()
     try:
         array = np.asarray(value, wanted if isinstance(value, list | tuple) else None)

@@ -281,3 +281,9 @@ def test_pools_over_whole_images_share_a_plan():
     pool = jit(lambda x: x.avg_pool2d(x.shape[2:]))
     counts = [compilations(pool, ramp(2, 3, n, n + 1)) for n in (4, 6, 7, 9, 12)]
     assert counts[3:] == [0, 0]
+
+
+def test_one_variable_with_two_values_in_a_first_call():
+    v = Variable("v", 0, 9)
+    with pytest.warns(UserWarning, match="two values"):
+        assert jit(lambda x, p, q: x * p + q)(Tensor([10.0]), v.bind(5), v.bind(1)).item() == 51

@@ -197,11 +197,15 @@ class CompiledCall:
     def why_not_standalone(self) -> str:
         """Why a run of the plan, on any inputs of the right sizes, is not all that a call does."""
         leaves = [] if self._result is None else leaves_of(self._result)
+        closure = self.guard.closure_indices
         reasons = {
             "it takes part in a collective": self.trace.collectives,
             "it returns an input or a view": self.returns_aliases,
             "it returns something other than tensors": len(leaves) != len(self.returned()),
-            "it reads the .grad of an earlier call": not all(self.trace.grad_was_none.values()),
+            "it reads the .grad of an earlier call: set that to None first": any(
+                not was_none or (n in closure and type(self._grads.get(n)) is _TensorRef)
+                for n, was_none in self.trace.grad_was_none.items()
+            ),
             "it depends on how its tensors share their memory": not self.guard.needs_only_sizes,
         }
         return self.guard.always_falls_back or next(
@@ -360,7 +364,11 @@ class CompiledCall:
             if output.is_detached:
                 view.requires_grad = output.requires_grad
         for index, grad in self._grads.items():
-            tensors[index]._grad = tensors[grad.index] if type(grad) is _TensorRef else grad
+            tensor, is_new = tensors[index], type(grad) is _TensorRef
+            if is_new and self.trace.grad_was_none.get(index) and tensor._grad is not None:
+                tensor._accumulate(tensors[grad.index], False)  # Another thread has set it since.
+            else:
+                tensor._grad = tensors[grad.index] if is_new else grad
         for index in self.trace.grads_found:
             if not tensors[index]._is_leaf:  # The gradient stops here, as at a dropped tape.
                 for leaf in live_leaves([tensors[index]._grad_owner._node]):

@@ -37,7 +37,9 @@ class Traced(NamedTuple):
     why_not_kept: str
 
     def require_standalone(self) -> None:
-        if reason := self.why_not_kept or self.compiled.why_not_standalone():
+        if self.why_not_kept:
+            raise CannotSave(f"{self.why_not_kept}. If only its first call does, make that first")
+        if reason := self.compiled.why_not_standalone():
             raise CannotSave(reason)
 
 

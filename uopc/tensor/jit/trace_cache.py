@@ -29,6 +29,7 @@ from uopc.tensor.size_guards import NeedsTheNumber
 from uopc.tensor.size_proxy import sizes_still_shown
 from uopc.tensor.tensor import Tensor
 
+_CONFLICT = "one Variable has two values among its arguments"
 _MAX_TRACES = 8
 # The misses in a row after which calls run eagerly. Making state on first use may take two calls.
 _MAX_MISSES, _MAX_UNCACHEABLE_MISSES = 8, 3
@@ -107,7 +108,7 @@ class TraceCache:
                     self._misses, self.has_misfit, reason = misses, True, reason or str(misfit)
                     bindings.forget(cached.compiled.guard.sizes_read)
         if bindings.has_conflict:
-            raise EagerFallback("one Variable has two values among its arguments")
+            raise EagerFallback(_CONFLICT)
         self._misses, self.miss_reason = self._misses + 1, reason or self.miss_reason
         is_time_to_retry = self._misses > _MAX_MISSES and self._misses.bit_count() == 1  # 16, 32...
         if self._fallback_reason and not is_time_to_retry:
@@ -133,6 +134,8 @@ class TraceCache:
             uncacheable = "it keeps a tensor that it made, where a replay cannot put a new one"
         inputs, owners = trace.take_inputs(), [mutation.owner.value for mutation in mutations]
         try:
+            if flat.bindings.has_conflict:
+                raise EagerFallback(_CONFLICT)
             if call.on_trace is not None:
                 rebinds = "it stores a tensor in an object" * bool(new.rebound)
                 reason = watcher.unguardable or uncacheable or rebinds
