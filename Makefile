@@ -3,12 +3,13 @@ VENV := .venv
 BIN := $(VENV)/bin
 # Python with the real pycuda and NVRTC, over a driver that runs kernels on an emulator.
 EMULATED := $(BIN)/python -m tools.cuda_driver
+ARM := $(VENV)/arm
 PART ?= 1/1
 # The tests of tensors, which hold on any device. Random programs take too long to compile.
 PORTABLE := tests/tensor tests/nn tests/engine/test_plans.py tests/rangeify/test_scans.py \
 	--ignore tests/tensor/test_programs.py
 
-.PHONY: train golden test test-slow test-peers test-onnx test-notebooks test-wheel test-cuda test-cuda-full test-gpu stand-in lint bench
+.PHONY: train golden test test-slow test-peers test-onnx test-notebooks test-wheel test-arm test-arm-slice test-cuda test-cuda-full test-gpu stand-in lint bench
 .NOTPARALLEL:  # The targets share one environment.
 
 train: $(VENV)/has-examples
@@ -39,6 +40,18 @@ test-notebooks: $(VENV)/has-test $(VENV)/has-notebooks
 # A wheel and a git URL, each installed in a clean environment: make test-wheel PYTHON=python3.15
 test-wheel:
 	$(PYTHON) tests/release/installs.py
+
+# Under emulation, about 12 times slower. It needs Debian 12.
+test-arm: test-arm-slice
+	$(ARM)/python -m pytest -n 2 -m "not slow" tests/codegen tests/runtime tests/nn/test_products.py \
+		tests/opt/test_schedules.py tests/tensor/test_values.py
+
+# Each of NEON's dot instructions.
+test-arm-slice: $(ARM)/python
+	UOPC_CACHE=$(ARM)/cache $(ARM)/python -m tests.codegen.dot_checks sdot udot usdot bfdot
+
+$(ARM)/python: tools/emulate_arm.sh | $(BIN)/pip
+	PYTHON=$(BIN)/python sh tools/emulate_arm.sh $(ARM)
 
 test-cuda: stand-in
 	$(BIN)/python -m pytest -n 2 tests/cuda

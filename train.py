@@ -10,7 +10,7 @@ import argparse
 import sys
 import warnings
 
-from uopc import Context, Tensor, distributed, jit, nn, no_grad
+from uopc import Context, Tensor, autocast, distributed, dtypes, jit, nn, no_grad
 
 with warnings.catch_warnings(action="ignore"):  # Without ipywidgets, a text bar will do.
     from tqdm.auto import trange
@@ -81,8 +81,9 @@ def train(args: argparse.Namespace) -> None:
     @Context(TRAINING=1)
     def step() -> Tensor:
         chosen = Tensor.randint(BATCH, high=len(train_labels))
-        logits = model(distributed.shard(shift_randomly(train_images[chosen])))
-        loss = logits.cross_entropy(distributed.shard(train_labels[chosen]))
+        with autocast(dtypes.bfloat16, enabled=args.bfloat16):
+            logits = model(distributed.shard(shift_randomly(train_images[chosen])))
+            loss = logits.cross_entropy(distributed.shard(train_labels[chosen]))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -104,6 +105,7 @@ def main() -> None:
     parser.add_argument("--data", metavar="DIR", help="a folder with MNIST's four IDX files")
     parser.add_argument("--steps", type=int, default=400, help="steps in all (default: 400)")
     parser.add_argument("--seed", type=int, default=0, help="the random seed (default: 0)")
+    parser.add_argument("--bfloat16", action="store_true", help="multiply in bfloat16")
     parser.add_argument("--save", metavar="FILE", help="save every 100 steps and at the end")
     parser.add_argument("--resume", metavar="FILE", help="go on from a saved run")
     args = parser.parse_args()

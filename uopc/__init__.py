@@ -24,13 +24,15 @@ if TYPE_CHECKING:
     from uopc.tensor import Tensor, no_grad
     from uopc.tensor.custom_gradient import custom_gradient
     from uopc.tensor.jit import TinyJit, jit
+    from uopc.tensor.mixed_precision import autocast
     from uopc.tensor.subgraphs import scan, while_loop
     from uopc.tensor.subgraphs.checkpoint import checkpoint
     from uopc.tensor.variable import Variable
 
 __all__ = [
-    "Context", "DType", "Device", "GlobalCounters", "Tensor", "TinyJit", "Variable", "checkpoint",
-    "custom_gradient", "dtypes", "export", "jit", "nn", "no_grad", "profile", "scan", "while_loop",
+    "Context", "DType", "Device", "GlobalCounters", "Tensor", "TinyJit", "Variable", "autocast",
+    "checkpoint", "custom_gradient", "dtypes", "export", "jit", "nn", "no_grad", "profile", "scan",
+    "while_loop",
 ]  # fmt: skip
 
 # Each is imported when it is first used: a model that runs from the cache needs none of them.
@@ -39,7 +41,7 @@ _MODULE_OF = {
     "profile": "profiling", "Tensor": "tensor", "custom_gradient": "tensor", "no_grad": "tensor",
     "jit": "tensor.jit", "TinyJit": "tensor.jit", "checkpoint": "tensor.subgraphs",
     "scan": "tensor.subgraphs", "while_loop": "tensor.subgraphs", "Variable": "tensor.variable",
-    "export": "aot",
+    "export": "aot", "autocast": "tensor.mixed_precision",
 }  # fmt: skip
 
 if not TYPE_CHECKING:

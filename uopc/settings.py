@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     dump: str = ""
     find_nan: bool = False
     dynamic: bool = True
+    autocast: str = ""  # The name of a dtype. Only `autocast` sets it.
 
 
 def _count(value: Any) -> int:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -17,6 +19,45 @@ from uopc.util import cgroups
 
 KIB = 1024
 CACHE_LINE_BYTES, PAGE_BYTES = 64, 4 * KIB  # On every CPU that schedules are made for.
+
+
+class DotInstruction(NamedTuple):
+    """Adds to each 32-bit lane the products of the narrow elements in that lane of two vectors."""
+
+    name: str
+    lhs: str  # The names of the two types. Floats add up in float32, and integers in int32.
+    rhs: str
+    feature: str
+    intrinsics: tuple[tuple[int, str], ...]  # LLVM's, for each number of lanes, the least first.
+    accumulates: bool = True  # If not, an addition follows.
+
+
+def _x86(template: str, most_lanes: int) -> tuple[tuple[int, str], ...]:
+    return tuple([(n, f"x86.{template}.{32 * n}") for n in (4, 8, 16) if n <= most_lanes])
+
+
+def _neon(name: str, types: str) -> tuple[tuple[int, str], ...]:
+    return ((4, f"aarch64.neon.{name}.{types}"),)
+
+
+_PMADDWD = (4, "x86.sse2.pmadd.wd"), (8, "x86.avx2.pmadd.wd"), (16, "x86.avx512.pmaddw.d.512")
+# The fastest first. `vpmaddubsw` is left out, because it saturates.
+_DOT_INSTRUCTIONS = (
+    DotInstruction("vpdpbusd", "uint8", "int8", "avx512vnni", _x86("avx512.vpdpbusd", 16)),
+    DotInstruction("vpdpbusd", "uint8", "int8", "avxvnni", _x86("avx512.vpdpbusd", 8)),
+    DotInstruction("vpdpwssd", "int16", "int16", "avx512vnni", _x86("avx512.vpdpwssd", 16)),
+    DotInstruction("vpdpwssd", "int16", "int16", "avxvnni", _x86("avx512.vpdpwssd", 8)),
+    DotInstruction("vpmaddwd", "int16", "int16", "avx512bw", _PMADDWD, accumulates=False),
+    DotInstruction("vpmaddwd", "int16", "int16", "avx2", _PMADDWD[:2], accumulates=False),
+    DotInstruction("pmaddwd", "int16", "int16", "sse2", _PMADDWD[:1], accumulates=False),
+    DotInstruction(
+        "vdpbf16ps", "bfloat16", "bfloat16", "avx512bf16", _x86("avx512bf16.dpbf16ps", 16)
+    ),
+    DotInstruction("sdot", "int8", "int8", "dotprod", _neon("sdot", "v4i32.v16i8")),
+    DotInstruction("udot", "uint8", "uint8", "dotprod", _neon("udot", "v4i32.v16i8")),
+    DotInstruction("usdot", "uint8", "int8", "i8mm", _neon("usdot", "v4i32.v16i8")),
+    DotInstruction("bfdot", "bfloat16", "bfloat16", "bf16", _neon("bfdot", "v4f32.v8bf16")),
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +108,14 @@ class Target:
         )  # fmt: skip
 
 
+@functools.cache
+def dot_instructions(target: Target) -> tuple[DotInstruction, ...]:
+    listed = target.features.split(",")
+    if target.arch == "skylake-avx512" and "-avx512bw" not in listed:
+        listed.append("+avx512bw")
+    return tuple([x for x in _DOT_INSTRUCTIONS if f"+{x.feature}" in listed])
+
+
 def converts_float16(target: Target) -> bool:
     """Whether it has instructions for that. On x86 they are F16C, which builds on AVX."""
     features = set(target.features.split(","))
@@ -76,6 +125,8 @@ def converts_float16(target: Target) -> bool:
 
 # What a block can have if its launch asks for it.
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+# On Linux, the entry of the auxiliary vector and the bit in it that report each feature.
+ARM_CAPABILITIES = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
 _DEFAULT_ISA = os.environ.get("UOPC_ISA", "")
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _TYPICAL = {
@@ -104,6 +155,7 @@ def _host() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them.
         features = ""
+    features = ",".join(filter(None, [features, *_arm_features(triple)]))
     present = features.split(",")
     vector_bytes = 64 if "+avx512f" in present else 32 if "+avx" in present else 16
     registers = 32 if vector_bytes == 64 or triple.startswith(("aarch64", "arm64")) else 16
@@ -112,6 +164,16 @@ def _host() -> Target:
         "CPU", llvm.get_host_cpu_name(), triple, features, vector_bytes, registers,
         l1_bytes=caches.get(1, Target.l1_bytes), l2_bytes=caches.get(2, Target.l2_bytes),
     )  # fmt: skip
+
+
+def _arm_features(triple: str) -> list[str]:
+    """Those of its dot instructions, which LLVM does not list."""
+    if not triple.startswith(("aarch64", "arm64")):
+        return []
+    if "linux" not in triple:
+        return ["+dotprod"]  # Every Mac has it.
+    getauxval = ctypes.CDLL(None).getauxval
+    return [f"+{x}" for x, (entry, bit) in ARM_CAPABILITIES.items() if getauxval(entry) >> bit & 1]
 
 
 def _read(path: Path) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from uopc.aot.builder import FunctionBuilder, Strings, bytes_constant
 from uopc.errors import ExportError
-from uopc.target import Target
+from uopc.target import ARM_CAPABILITIES, Target
 
 _NAMES = "sse2", "avx2", "avx512", "neon"
 _EAX, _EBX, _ECX = range(3)
@@ -53,7 +53,8 @@ def baseline(target: Target) -> Target:
 
 
 def required_features(target: Target) -> list[str]:
-    known, listed = [*_X86_FEATURES] if _is_x86(target) else [], target.features.split(",")
+    known = [*_X86_FEATURES] if _is_x86(target) else [*ARM_CAPABILITIES]
+    listed = target.features.split(",")
     implied = known[: known.index(_LAST_OF[target.arch]) + 1] if target.arch in _LAST_OF else []
     return [x for x in known if f"+{x}" in listed or (x in implied and f"-{x}" not in listed)]
 
@@ -83,7 +84,12 @@ def check_source(target: Target, strings: Strings) -> str:
         refusal = (
             f"ret ptr {strings[f'it was exported for a CPU with {feature}, which this lacks']}"
         )
-        require(*_X86_FEATURES[feature], refusal)
+        if _is_x86(target):
+            require(*_X86_FEATURES[feature], refusal)
+        elif "linux" in target.triple:
+            entry, bit = ARM_CAPABILITIES[feature]
+            word = f.let(f"call i64 @getauxval(i64 {entry})")
+            require_bits(f.let(f"trunc i64 {word} to i32"), 1 << bit, refusal)
         if feature in _SAVED_REGISTERS:
             require(*_OSXSAVE, refusal)
             require_bits(f.let("call i32 @xcr0()"), _SAVED_REGISTERS[feature], refusal)
@@ -91,6 +97,6 @@ def check_source(target: Target, strings: Strings) -> str:
     helpers = [
         f"define internal {head} naked noinline prologue {bytes_constant(bytes.fromhex(code))} "
         "{ unreachable }"
-        for head, code in (_X86_CODE.items() if features else ())
+        for head, code in (_X86_CODE.items() if _is_x86(target) else ())
     ]
-    return "\n".join([*helpers, f.text()])
+    return "\n".join(["declare i64 @getauxval(i64)", *helpers, f.text()])

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from uopc.dtype import INDEX, VOID
+from uopc.dtype import INDEX, VOID, DType, dtypes
 from uopc.engine.rounding import is_float_sum
 from uopc.engine.signature import inputs_to_compute, reachable
 from uopc.engine.storage import buffer, nbytes_of
@@ -20,6 +20,7 @@ from uopc.ir import dag
 from uopc.ir import symbolic as sym
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.loop import iterations_read
+from uopc.ir.narrow_products import before_widening, match_dot
 from uopc.ir.ops import ELEMENTARY, ELEMENTWISE, MOVEMENT, Ops
 from uopc.ir.panels import is_panels, packed_operand
 from uopc.ir.rewrite import substitute
@@ -129,7 +130,12 @@ def _chosen(read: Sequence[UOp], frozen: _FrozenValues) -> list[UOp]:
 def _is_worth_keeping(node: UOp, facts: _Frozen) -> bool:
     if is_panels(node):
         return True
-    if node.op not in _STORABLE or node.dtype in (INDEX, VOID) or facts.work < _MIN_WORK:
+    if node.op not in _STORABLE or node.dtype in (INDEX, VOID):
+        return False
+    widens = node.op is Ops.CAST and node.source.dtype.itemsize < node.dtype.itemsize
+    if widens and (node.dtype.is_int or is_panels(dag.peel(node.source, MOVEMENT)[0])):
+        return False  # A dot instruction may take it narrow.
+    if facts.work < _MIN_WORK and not (node.op is Ops.CONTIGUOUS and facts.sources):
         return False
     nbytes = nbytes_of(node)
     if node.op is Ops.CONTIGUOUS and node.source.op is not Ops.BUFFER:  # A plan would store it too.
@@ -149,21 +155,27 @@ def _packed_factors(
         if node.op is not Ops.REDUCE or (terms := node.source).op is not Ops.MUL:
             continue
         sides = [side for side, factor in enumerate(terms.src) if factor in frozen]
-        if not sides or not node.dtype.is_float or (matmul := matmul_in_graph(node)) is None:
+        if not sides or (matmul := matmul_in_graph(node)) is None:
+            continue
+        if (words := _word_type(terms, sides[0], target)) is None and not node.dtype.is_float:
             continue
         (side,), other = sides, terms.src[1 - sides[0]]
         rows = sym.elements(tuple([terms.shape[axis] for axis in matmul.free_axes[1 - side]]))
         is_in_a_loop = bool(iterations_read(other))
         vectors = CPU.panel_vectors(rows) if is_in_a_loop else 2
         width = vectors * target.vector_bytes // max(node.dtype.itemsize, 4)
-        if (packed := packed_operand(matmul, side, width)) is None:
+        if (packed := packed_operand(matmul, side, width, words)) is None:
             continue
         panels = dag.peel(packed, MOVEMENT | {Ops.CAST})[0]
         array, count = dag.peel(terms.src[side], MOVEMENT)[0], sym.elements(panels.shape)
-        most = frozen[terms.src[side]].source_bytes
+        most = frozen[terms.src[side]].source_bytes * (2 if words is dtypes.int16 else 1)
         most = max(most, _SMALL_BYTES) if most and rows >= CPU.min_widened_rows else most
-        is_small = count < CPU.min_frozen_packed_elements and (
-            matmul.free_axes[side] or not matmul.is_convolution  # Depthwise ones always gain.
+        is_small = (
+            words is None
+            and count < CPU.min_frozen_packed_elements
+            and (
+                matmul.free_axes[side] or not matmul.is_convolution  # Depthwise ones always gain.
+            )
         )
         is_streamed = rows < CPU.min_packed_rows and not is_in_a_loop
         is_a_second_copy = panels not in copies and copied[array] + count > sym.elements(
@@ -176,3 +188,11 @@ def _packed_factors(
         frozen.add(toposort([packed], lambda x: () if x in frozen else x.inputs))
         found[terms] = (other, packed) if side else (packed, other)
     return found
+
+
+def _word_type(terms: UOp, side: int, target: Target) -> DType | None:
+    """The type in which a dot instruction would take that factor, if one would."""
+    lhs, rhs = map(before_widening, terms.src)
+    types = [lhs[0].dtype, rhs[0].dtype] if lhs and rhs else []
+    match = match_dot(types, terms.dtype, target, [1 - side]) if types else None
+    return match.types[side] if match else None

@@ -17,7 +17,8 @@ from uopc.target import Target
 def key_for(target: Target, *parts: object) -> str:
     """For `parts`, with all else that has a say in a plan, except the tuning database."""
     now, compiler = settings.current(), backend_for(target).compiler_version()
-    return cache.key_for(target, compiler, now.beam, now.beam_seconds, now.noopt, now.verify, parts)
+    choices = now.beam, now.beam_seconds, now.noopt, now.verify, now.autocast
+    return cache.key_for(target, compiler, choices, parts)
 
 
 def load(

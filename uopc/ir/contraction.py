@@ -57,7 +57,9 @@ class Contraction(NamedTuple, Generic[AxisName]):
 
 
 def contraction_in_kernel(block: UOp) -> Contraction[UOp] | None:
-    if block.op is not Ops.FOLD or block.arg.op is not Ops.ADD or block.value.op is not Ops.MUL:
+    if block.op is not Ops.FOLD or block.arg.op is not Ops.ADD:
+        return None
+    if block.value.op is not Ops.MUL and block.value.op is not Ops.DOT:
         return None
     lhs, rhs = (Factor(value, value.ranges) for value in block.value.src)
     return Contraction(lhs, rhs, frozenset(own_ranges(block)))
@@ -89,7 +91,7 @@ def _as_matmul(node: UOp) -> Contraction[int] | None:
 
 def _factor_after(value: UOp, moves: Sequence[UOp]) -> Factor[int]:
     """Follows which axes vary, from the array behind `value` out through every movement."""
-    array, steps = peel(value, MOVEMENT)
+    array, steps = peel(value.source if value.op is Ops.CAST else value, MOVEMENT)
     steps += reversed(moves)
     varies = [size != 1 for size in array.shape]
     for step in steps:

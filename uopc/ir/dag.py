@@ -20,6 +20,8 @@ from uopc.ir.ops import (
 from uopc.ir.symbolic import as_dim, as_uop, ceildiv, maximum, product
 from uopc.ir.uop import Dim, Shape, UOp, const, upper
 
+ROW_MAJOR = "row-major"
+
 
 def scalar(value: Number, dtype: DType) -> UOp:
     """A number as a run-time argument, so that another value compiles nothing."""
@@ -301,3 +303,8 @@ def contiguous(x: UOp) -> UOp:
 def distinct(x: UOp, tag: str) -> UOp:
     """The value of `x`. Work on it is done again rather than shared with equal work on `x`."""
     return UOp(Ops.COPY, x.dtype, (x,), tag, x.shape)
+
+
+def row_major(x: UOp) -> UOp:
+    """The value of `x`, stored in the order of its axes. `contiguous` lets the compiler choose."""
+    return distinct(x, ROW_MAJOR)

@@ -67,6 +67,7 @@ class Ops(FastEnum):
     CMPNE = auto()
     WHERE = auto()  # (condition, if_true, if_false).
     FMA = auto()
+    DOT = auto()  # Of the narrow elements in two words: a FOLD's term. arg: a DotInstruction.
     AFFINE = auto()  # A weighted sum of indices. arg: Affine.
 
     # Elementwise, as machines have them. Undefined for a zero divisor or an oversized count.

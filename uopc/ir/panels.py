@@ -4,10 +4,15 @@ A panel has a few vectors of columns side by side, for each term of the sum in t
 the copy through a view with the operand's own shape, which fuses into the kernel's indices.
 """
 
+from typing import Any
+
+from uopc.dtype import DType
 from uopc.ir import dag
 from uopc.ir.contraction import Contraction
+from uopc.ir.narrow_products import WORD
 from uopc.ir.ops import MOVEMENT, UNPADDED_MOVEMENT, Ops
-from uopc.ir.uop import UOp
+from uopc.ir.symbolic import as_dim
+from uopc.ir.uop import Dim, UOp
 
 _TAG = "panels"
 
@@ -16,27 +21,41 @@ def is_panels(array: UOp) -> bool:
     return array.op is Ops.CONTIGUOUS and array.source.arg == _TAG
 
 
-def in_panels(matrix: UOp, axis: int, width: int, innermost: int | None = None) -> UOp:
+def in_panels(
+    matrix: UOp, axis: int, width: int, innermost: int | None = None, group: int = 1
+) -> UOp:
     """The same value, read from panels of `width` along `axis`, which that must divide.
 
-    The other axes keep their order, except that `innermost` comes last.
+    The other axes keep their order, except that `innermost` comes last. Each column has a `group`
+    of consecutive elements along that one, as a dot instruction takes them.
     """
-    kept = [n for n, size in enumerate(matrix.shape) if size != 1 or n == axis]
-    if len(kept) < len(matrix.shape):  # So that matmuls of any rank share one copy.
-        squeezed = dag.reshape(matrix, tuple([matrix.shape[n] for n in kept]))
-        innermost = kept.index(innermost) if innermost in kept else None
-        return dag.reshape(in_panels(squeezed, kept.index(axis), width, innermost), matrix.shape)
     shape = matrix.shape
-    split = dag.reshape(matrix, (*shape[:axis], shape[axis] // width, width, *shape[axis + 1 :]))
-    last = [] if innermost is None else [innermost + (innermost > axis)]
-    last.append(axis + 1)
-    order = [*(n for n in range(len(split.shape)) if n not in last), *last]
+    others = [n for n in range(len(shape)) if n != innermost]
+    # Each new axis is named by the old one and its part. Those of size 1 are left out, so that
+    # matmuls of any rank share one copy.
+    parts = {axis: width} | ({} if innermost is None else {innermost: group})
+    sizes: dict[tuple[int, bool], Dim] = {}
+    for n, size in enumerate(shape):
+        sizes |= {(n, False): as_dim(size // parts.get(n, 1)), (n, True): parts.get(n, 1)}
+    names = [name for name, size in sizes.items() if size != 1]
+    wanted: list[Any] = [
+        *((n, False) for n in (*others, innermost)),
+        (axis, True),
+        (innermost, True),
+    ]
+    order = [names.index(name) for name in wanted if name in names]
+    split = dag.reshape(matrix, tuple([sizes[name] for name in names]))
     panels = dag.contiguous(dag.distinct(dag.permute(split, order), _TAG))
     return dag.reshape(dag.permute(panels, [*map(order.index, range(len(order)))]), shape)
 
 
-def packed_operand(matmul: Contraction[int], side: int, width: int) -> UOp | None:
-    """The factor on that side, read from panels. None if it is already, or has no such axis."""
+def packed_operand(
+    matmul: Contraction[int], side: int, width: int, words: DType | None = None
+) -> UOp | None:
+    """The factor on that side, read from panels. None if it is already, or has no such axis.
+
+    `words` is the type in which a dot instruction takes it, if one does.
+    """
     weight, other = matmul.factors[side], matmul.factors[1 - side]
     matrix = unbroadcast(weight.value)
     if weight.is_windowed or is_panels(dag.peel(matrix, MOVEMENT)[0]):
@@ -53,9 +72,13 @@ def packed_operand(matmul: Contraction[int], side: int, width: int) -> UOp | Non
     array, steps = dag.peel(matrix, UNPADDED_MOVEMENT)
     if array.op is Ops.CAST and array.source.dtype.itemsize < array.dtype.itemsize:
         matrix = dag.apply_steps(array.source, steps)  # The kernel widens it as it loads.
-    packed = in_panels(
-        matrix, axis, size if is_depthwise else width, summed[0] if has_channels else None
-    )
+    innermost, group = summed[0] if has_channels else None, 1
+    if words is not None and not is_depthwise:
+        innermost, group = summed[0 if has_channels else -1], WORD.itemsize // words.itemsize
+        if not isinstance(depth := matrix.shape[innermost], int) or depth % group:
+            return None
+        matrix = matrix.cast(words)
+    packed = in_panels(matrix, axis, size if is_depthwise else width, innermost, group)
     return dag.expand(packed.cast(weight.value.dtype), weight.value.shape)
 
 

@@ -11,7 +11,7 @@ from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, KERNEL_ONLY, MACHI
 from uopc.ir.symbolic import product, sub
 from uopc.ir.uop import UOp, toposort
 
-_IN_GRAPHS = frozenset(Ops) - KERNEL_ONLY - MACHINE
+_IN_GRAPHS = frozenset(Ops) - KERNEL_ONLY - MACHINE - {Ops.DOT}
 _IN_KERNELS = (ELEMENTWISE - MACHINE) | KERNEL_ONLY | {Ops.PARAM, Ops.CONST, Ops.VAR}
 _IN_KERNELS |= {Ops.COMBINER, Ops.MEMBER}
 _DECOMPOSED = (_IN_KERNELS | MACHINE) - ELEMENTARY - {Ops.SHL, Ops.SHR}
@@ -33,6 +33,8 @@ def _check_types(stage: str, node: UOp) -> None:
         _require(holds, stage, node, "a comparison takes one type and gives bool")
     elif node.op is Ops.BITCAST:
         _require(types[0].itemsize == node.dtype.itemsize, stage, node, "the widths must match")
+    elif node.op is Ops.DOT:
+        _require(set(types) == {dtypes.uint32}, stage, node, "it takes words")
     elif node.op not in _CONVERSIONS:
         _require(set(types) == {node.dtype}, stage, node, "the sources must have its type")
     if node.op in ELEMENTARY or node.op in (Ops.DIV, Ops.SQRT):

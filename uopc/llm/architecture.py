@@ -32,6 +32,14 @@ _NEUTRAL: dict[str, Any] = {
 }
 
 
+def _is_float8(key: str, option: Any) -> bool:
+    """Whether it says that weights are 8-bit floats with scales, which `Weights` multiplies out."""
+    if key != "quantization_config" or not isinstance(option, dict):
+        return False
+    is_named = option.get("quant_method") in ("fp8", "fbgemm_fp8")
+    return is_named or option.get("format") == "float-quantized"
+
+
 class Module(NamedTuple):
     """`name.weight` in a checkpoint, and perhaps `name.bias`."""
 
@@ -79,7 +87,7 @@ class Architecture:
                 raise ValueError(f"the architecture {name!r} is unsupported: it predicts no tokens")
         for scope in options, self.rope:
             for key, neutral in _NEUTRAL.items():
-                if scope.get(key) not in (None, neutral):
+                if scope.get(key) not in (None, neutral) and not _is_float8(key, scope[key]):
                     raise ValueError(f"the option {key}={str(scope[key])[:80]} is unsupported")
         key = "activation_function" if self.is_gpt2 else "hidden_act"
         known = [*_GELUS] if self.is_gpt2 else ["silu", "swish"]

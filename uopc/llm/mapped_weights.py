@@ -54,7 +54,8 @@ class MappedWeights:
     def read(self, stored: StoredTensor) -> Tensor:
         """A weight as the file has it."""
         is_the_hubs = stored.path.resolve().parent.name == "blobs"
-        if self._fits or not is_the_hubs or stored.start % stored.dtype.itemsize:
+        is_usable = not (stored.eight_bit_type or stored.start % stored.dtype.itemsize)
+        if self._fits or not (is_the_hubs and is_usable):
             return stored.read()
         if stored.path not in self._files:
             self._files[stored.path] = weight_files.map_file(stored.path)

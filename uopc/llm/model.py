@@ -264,7 +264,8 @@ class Model:
             hint = "use nn.state.safe_save(model.weights)"
             raise ValueError(f"save: a config.json cannot describe {what}: {hint}")
         contents = self._auxiliary_files()
-        config = {k: v for k, v in architecture.options.items() if k != "text_config"}
+        left_out = "text_config", "quantization_config"  # 8-bit floats have been multiplied out.
+        config = {k: v for k, v in architecture.options.items() if k not in left_out}
         dtype = runner.tensors[f"{architecture.embedding.name}.weight"].dtype.name
         config |= {"dtype": dtype, "torch_dtype": dtype, "model_type": self.config.model_type}
         config["tie_word_embeddings"] = weights.head == architecture.embedding

@@ -8,7 +8,9 @@ from uopc.llm.architecture import Architecture, Module
 from uopc.llm.checkpoint import Checkpoint
 from uopc.llm.mapped_weights import MappedWeights
 from uopc.llm.quantize import quantize
+from uopc.nn.files import StoredTensor
 from uopc.tensor import Tensor
+from uopc.tensor.arguments import fixed
 
 # Older files hold these constants, which are not weights.
 _BUFFERS = re.compile(r".*(\.rotary_emb\.inv_freq|\.attn\.bias|\.attn\.masked_bias)")
@@ -37,6 +39,8 @@ class Weights:
             for name, tensor in source.tensors().items()
             if not _BUFFERS.fullmatch(name)
         }
+        every = list(self.stored.values())
+        self._scales = self._take_scales()
         self.head = architecture.head
         if architecture.is_tied and self._tie(f"{architecture.embedding.name}.weight"):
             self.head = architecture.embedding
@@ -44,8 +48,30 @@ class Weights:
         self._check(source.name)
         self.tensors: dict[str, Tensor] = {}  # Those that have been read so far.
         self._parts: dict[str, list[str]] = {}
-        self._mapped = MappedWeights(self.stored.values(), dtype, quantization, self._modules)
+        self._mapped = MappedWeights(every, dtype, quantization, self._modules)
         self._has_read_the_file = False
+
+    def _take_scales(self) -> dict[str, StoredTensor]:
+        """Those of 8-bit floats, by their weights. Activations stay wide, so theirs are dropped."""
+        scales = {}
+        for name in [name for name, x in self.stored.items() if x.eight_bit_type]:
+            self.stored.pop(f"{name.removesuffix('weight')}input_scale", None)
+            for key in {f"{name}_scale", f"{name}_scale_inv"} & self.stored.keys():
+                scales[name] = self.stored.pop(key)
+        return scales
+
+    def _scaled(self, name: str, weight: Tensor) -> Tensor:
+        """A scale is for the whole matrix, for a row, or for a block."""
+        scale = self._scales[name].read().float()
+        scale = scale.reshape(scale.shape + (1,) * (weight.ndim - scale.ndim))
+        blocks = self.architecture.options.get("quantization_config", {}).get("weight_block_size")
+        sizes = zip(fixed(name, weight.shape), fixed(name, scale.shape), strict=True)
+        for axis, (size, count) in enumerate(sizes):
+            block = size if count == 1 else blocks[axis] if blocks else -(-size // count)
+            if -(-size // block) != count:
+                raise ValueError(f"the scales of {name} have the shape {self._scales[name].shape}")
+            scale = scale.repeat_interleave(block, axis)
+        return (weight * scale.shrink_to(weight.shape)).cast(self._dtype or weight.dtype)
 
     def _tie(self, embedding: str) -> bool:
         """Whether the head can share the embedding: not if the file has both, and they differ."""
@@ -84,6 +110,7 @@ class Weights:
 
     def _read(self, name: str, module: Module) -> dict[str, Tensor]:
         tensor, self._has_read_the_file = self._mapped.read(self.stored[name]), True
+        tensor = self._scaled(name, tensor) if name in self._scales else tensor
         if self._quantization is None or tensor.ndim != 2 or module == self.architecture.positions:
             return {name: _as_weight(tensor.cast(self._dtype or tensor.dtype))}
         # In int4, these two alone would cost as much accuracy as all the layers.

@@ -25,6 +25,29 @@ _FILE_TYPES = {
     **{f"I{dtype.bitsize}": dtype for dtype in dtypes.sints},
     **{f"U{dtype.bitsize}": dtype for dtype in dtypes.uints},
 }
+# The bits of the mantissa, the exponent's bias, and the codes that are not finite, without a sign.
+_EIGHT_BIT_FLOATS: dict[str, tuple[int, int, dict[int, float]]] = {
+    "F8_E4M3": (3, 7, {0x7F: math.nan}),
+    "F8_E5M2": (2, 15, {0x7C: math.inf, **dict.fromkeys((0x7D, 0x7E, 0x7F), math.nan)}),
+    "F8_E4M3FNUZ": (3, 8, {}),
+    "F8_E5M2FNUZ": (2, 16, {}),
+}
+_FILE_TYPES |= dict.fromkeys([*_EIGHT_BIT_FLOATS, "F8_E8M0"], dtypes.bfloat16)
+
+
+def _bfloat16_bits_of(kind: str) -> np.ndarray[Any, Any]:
+    """For each of the 256 codes of an 8-bit float."""
+    if kind == "F8_E8M0":  # Only an exponent.
+        values = [*(2.0 ** (code - 127) for code in range(255)), math.nan]
+    else:
+        bits, bias, others = _EIGHT_BIT_FLOATS[kind]
+        values = []
+        for code in range(128):
+            exponent, fraction = code >> bits, code % (1 << bits) / (1 << bits)
+            value = math.ldexp(bool(exponent) + fraction, max(exponent, 1) - bias)
+            values.append(others.get(code, value))
+        values += [-0.0 if others else math.nan, *(-value for value in values[1:])]
+    return (np.array(values, np.float32).view(np.uint32) >> 16).astype(np.uint16)
 
 
 def safe_save(
@@ -81,16 +104,22 @@ class StoredTensor(NamedTuple):
     start: int
     shape: tuple[int, ...]
     dtype: DType
+    eight_bit_type: str = ""  # If the file has one of those, which `dtype` then holds exactly.
 
     def read(self) -> Tensor:
         with self.path.open("rb") as file:
             file.seek(self.start)
+            if self.eight_bit_type:
+                codes = np.fromfile(file, np.uint8, math.prod(self.shape)).reshape(self.shape)
+                bits = np.asarray(_bfloat16_bits_of(self.eight_bit_type)[codes])
+                return Tensor(bits).bitcast(self.dtype).clone().realize().requires_grad_(None)
             if self.dtype is dtypes.bool:  # A file's bytes may be other than 0 and 1.
                 return Tensor(np.fromfile(file, bool, math.prod(self.shape)).reshape(self.shape))
             return Tensor._from_file(file, self.shape, self.dtype)
 
     def digest(self) -> bytes:
-        digest, size = hashlib.sha256(), math.prod(self.shape) * self.dtype.itemsize
+        digest = hashlib.sha256()
+        size = math.prod(self.shape) * (1 if self.eight_bit_type else self.dtype.itemsize)
         with self.path.open("rb") as file:
             file.seek(self.start)
             for start in range(0, size, _CHUNK_BYTES):
@@ -110,10 +139,12 @@ def stored_tensors(fn: FileName) -> dict[str, StoredTensor]:
         if (dtype := _FILE_TYPES.get(kind := entry["dtype"])) is None:
             raise DTypeError(f"safe_load: {name!r} in {fn} has the unsupported type {kind}")
         offset = start + entry["data_offsets"][0]
-        tensors[name] = StoredTensor(path, offset, tuple(entry["shape"]), dtype)
+        tensors[name] = StoredTensor(
+            path, offset, tuple(entry["shape"]), dtype, kind * kind.startswith("F8")
+        )
     return tensors
 
 
 def safe_load(fn: FileName) -> dict[str, Tensor]:
-    """The tensors in a safetensors file, each read straight into its own memory."""
+    """The tensors in a safetensors file, each in its own memory. 8-bit floats become bfloat16."""
     return {name: stored.read() for name, stored in stored_tensors(fn).items()}

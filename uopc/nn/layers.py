@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from uopc.dtype import DTypeLike, to_dtype
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.tensor import Tensor
 from uopc.tensor.ops.windows import Padding, Sizes, per_axis
@@ -14,12 +15,32 @@ def uniform_init(*shape: int, fan_in: int) -> Tensor:
     return Tensor.uniform(*shape, low=-bound, high=bound)
 
 
+def set_dtype(layer: object, dtype: DTypeLike | None) -> None:
+    """Converts the float tensors that a layer has just made."""
+    if dtype is None:
+        return
+    if not (dtype := to_dtype(dtype)).is_float:
+        raise DTypeError(f"{type(layer).__name__}: expected a float dtype, got {dtype.name}")
+    for name, old in vars(layer).items():
+        if isinstance(old, Tensor) and old.dtype.is_float:
+            new = old.detach().cast(dtype).clone().requires_grad_(old.requires_grad)
+            setattr(layer, name, new.is_param_(old.is_param))
+
+
 class Linear:
     """`x @ weight.T + bias` over the last axis."""
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> None:
         self.weight = uniform_init(out_features, in_features, fan_in=in_features)
         self.bias = uniform_init(out_features, fan_in=in_features) if bias else None
+        set_dtype(self, dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.linear(self.weight.transpose(), self.bias)
@@ -58,10 +79,13 @@ class Conv2d(_Convolution):
         dilation: Sizes = 1,
         groups: int = 1,
         bias: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
     ) -> None:
         self._set_up(out_channels, in_channels, kernel_size, groups, out_channels if bias else None)
         self.stride, self.dilation = stride, dilation
         self.padding = self._named_padding(padding) if isinstance(padding, str) else padding
+        set_dtype(self, dtype)
 
     def _named_padding(self, padding: str) -> Padding:
         name, count = type(self).__name__, len(self.kernel_size)
@@ -100,10 +124,13 @@ class ConvTranspose2d(_Convolution):
         dilation: Sizes = 1,
         groups: int = 1,
         bias: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
     ) -> None:
         self._set_up(in_channels, out_channels, kernel_size, groups, out_channels if bias else None)
         self.stride, self.dilation = stride, dilation
         self.padding, self.output_padding = padding, output_padding
+        set_dtype(self, dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         geometry = (self.stride, self.dilation, self.padding, self.output_padding)
@@ -119,8 +146,9 @@ class ConvTranspose1d(ConvTranspose2d):
 class Embedding:
     """A row of `weight` for each index. One outside 0 to `vocab_size - 1` is an IndexError."""
 
-    def __init__(self, vocab_size: int, embed_size: int) -> None:
+    def __init__(self, vocab_size: int, embed_size: int, *, dtype: DTypeLike | None = None) -> None:
         self.weight = Tensor.glorot_uniform(vocab_size, embed_size)
+        set_dtype(self, dtype)
 
     def __call__(self, idx: Tensor) -> Tensor:
         if not idx.dtype.is_int:
@@ -151,11 +179,19 @@ def _zero_state(x: Tensor, weight: Tensor) -> Tensor:
 class LSTMCell:
     """One step of a long short-term memory, with gates in the order input, forget, cell, output."""
 
-    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> None:
         self.weight_ih = uniform_init(4 * hidden_size, input_size, fan_in=hidden_size)
         self.weight_hh = uniform_init(4 * hidden_size, hidden_size, fan_in=hidden_size)
         self.bias_ih = Tensor.zeros(4 * hidden_size) if bias else None
         self.bias_hh = Tensor.zeros(4 * hidden_size) if bias else None
+        set_dtype(self, dtype)
 
     def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """The next hidden state and cell, from the last ones or from zeros."""
@@ -167,11 +203,19 @@ class LSTMCell:
 class GRUCell:
     """One step of a gated recurrent unit, with gates in the order reset, update, new."""
 
-    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> None:
         self.weight_ih = uniform_init(3 * hidden_size, input_size, fan_in=hidden_size)
         self.weight_hh = uniform_init(3 * hidden_size, hidden_size, fan_in=hidden_size)
         self.bias_ih = uniform_init(3 * hidden_size, fan_in=hidden_size) if bias else None
         self.bias_hh = uniform_init(3 * hidden_size, fan_in=hidden_size) if bias else None
+        set_dtype(self, dtype)
 
     def __call__(self, x: Tensor, hx: Tensor | None = None) -> Tensor:
         """The next hidden state, from the last one or from zeros."""

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from uopc.dtype import dtypes, promote
+from uopc.dtype import DTypeLike, dtypes, promote
 from uopc.errors import ShapeError
+from uopc.nn.layers import set_dtype
 from uopc.settings import current
 from uopc.tensor import Tensor, custom_gradient, no_grad
 from uopc.tensor.ops.windows import Sizes
@@ -80,6 +81,8 @@ class BatchNorm:
         affine: bool = True,
         track_running_stats: bool = True,
         momentum: float = 0.1,
+        *,
+        dtype: DTypeLike | None = None,
     ) -> None:
         self.num_features, self.eps, self.momentum = sz, eps, momentum
         self.track_running_stats = track_running_stats
@@ -88,6 +91,7 @@ class BatchNorm:
         if track_running_stats:
             self.running_mean = Tensor.zeros(sz, requires_grad=False).is_param_(False)
             self.running_var = Tensor.ones(sz, requires_grad=False).is_param_(False)
+        set_dtype(self, dtype)
 
     def calc_stats(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the variance of each channel by which `x` would be normalised now."""
@@ -137,7 +141,13 @@ class GroupNorm:
     """Normalises each group of channels in each sample."""
 
     def __init__(
-        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
     ) -> None:
         if num_groups < 1 or num_channels % num_groups:
             raise ShapeError(
@@ -145,6 +155,7 @@ class GroupNorm:
             )
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
         self.weight, self.bias = _new_affine(num_channels, affine)
+        set_dtype(self, dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         _check_channels(self, x, self.num_channels)
@@ -156,9 +167,17 @@ class GroupNorm:
 class InstanceNorm:
     """Normalises each channel in each sample."""
 
-    def __init__(self, num_features: int, eps: float = 1e-5, affine: bool = True) -> None:
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> None:
         self.num_features, self.eps = num_features, eps
         self.weight, self.bias = _new_affine(num_features, affine)
+        set_dtype(self, dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         _check_channels(self, x, self.num_features, min_ndim=3)
@@ -170,12 +189,18 @@ class LayerNorm:
     """Normalises over the last axes, which have `normalized_shape`."""
 
     def __init__(
-        self, normalized_shape: Sizes, eps: float = 1e-5, elementwise_affine: bool = True
+        self,
+        normalized_shape: Sizes,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
     ) -> None:
         shape = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
         self.normalized_shape, self.eps = tuple(shape), eps
         self.axis = tuple(range(-1, -len(shape) - 1, -1))
         self.weight, self.bias = _new_affine(self.normalized_shape, elementwise_affine)
+        set_dtype(self, dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape[-len(self.axis) :] != self.normalized_shape:
@@ -193,9 +218,17 @@ class LayerNorm2d(LayerNorm):
 class RMSNorm:
     """Divides by the root mean square of the last axis."""
 
-    def __init__(self, dim: int, eps: float = 1e-6, elementwise_affine: bool = True) -> None:
+    def __init__(
+        self,
+        dim: int,
+        eps: float = 1e-6,
+        elementwise_affine: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> None:
         self.dim, self.eps = dim, eps
         self.weight = Tensor.ones(dim) if elementwise_affine else None
+        set_dtype(self, dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.dim,):

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from uopc.dtype import DTypeLike
 from uopc.errors import ArgumentError, DTypeError, ShapeError
-from uopc.nn.layers import gru_step, lstm_step, uniform_init
+from uopc.nn.layers import gru_step, lstm_step, set_dtype, uniform_init
 from uopc.tensor import Tensor
 from uopc.tensor.sizes import same_shape, same_size
 from uopc.tensor.subgraphs import scan
@@ -114,7 +115,8 @@ class _Recurrent:
         self, x: Tensor, start: States, is_live: Tensor | None, suffix: str
     ) -> tuple[States, Tensor]:
         def step(states: States, row: tuple[Tensor, Tensor | None]) -> tuple[States, Tensor]:
-            return masked_step(states, self._step(states, row[0], suffix), row[1])
+            pairs = zip(self._step(states, row[0], suffix), states, strict=True)
+            return masked_step(states, [new.cast(old.dtype) for new, old in pairs], row[1])
 
         # Padding may hold anything, and a NaN there would reach the weights' gradients.
         from_input = self._from_input(x if is_live is None else is_live.where(x, 0), suffix)
@@ -134,10 +136,11 @@ class LSTM(_Recurrent):
     def __init__(
         self, input_size: int, hidden_size: int, num_layers: int = 1, bias: bool = True,
         batch_first: bool = False, dropout: float = 0.0, bidirectional: bool = False,
-        proj_size: int = 0,
+        proj_size: int = 0, *, dtype: DTypeLike | None = None,
     ) -> None:  # fmt: skip
         sizes = input_size, hidden_size, num_layers
         self._set_up(*sizes, bias, batch_first, dropout, bidirectional, proj_size)
+        set_dtype(self, dtype)
 
     def __call__(
         self, x: Tensor, hx: tuple[Tensor, Tensor] | None = None, lengths: Any = None
@@ -164,8 +167,10 @@ class GRU(_Recurrent):
     def __init__(
         self, input_size: int, hidden_size: int, num_layers: int = 1, bias: bool = True,
         batch_first: bool = False, dropout: float = 0.0, bidirectional: bool = False,
+        *, dtype: DTypeLike | None = None,
     ) -> None:  # fmt: skip
         self._set_up(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
+        set_dtype(self, dtype)
 
     def __call__(
         self, x: Tensor, hx: Tensor | None = None, lengths: Any = None

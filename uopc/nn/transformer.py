@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from uopc.dtype import DTypeLike
 from uopc.errors import ShapeError
 from uopc.nn.layers import Linear
 from uopc.nn.norms import LayerNorm
@@ -18,6 +19,8 @@ class MultiHeadAttention:
         dropout: float = 0.0,
         bias: bool = True,
         num_kv_heads: int | None = None,
+        *,
+        dtype: DTypeLike | None = None,
     ) -> None:
         kv_heads = num_heads if num_kv_heads is None else num_kv_heads
         if min(num_heads, kv_heads) < 1 or embed_dim % num_heads or num_heads % kv_heads:
@@ -27,10 +30,10 @@ class MultiHeadAttention:
             )
         self.num_heads, self.num_kv_heads, self.dropout = num_heads, kv_heads, dropout
         self.head_dim = embed_dim // num_heads
-        self.q_proj = Linear(embed_dim, embed_dim, bias)
-        self.k_proj = Linear(embed_dim, kv_heads * self.head_dim, bias)
-        self.v_proj = Linear(embed_dim, kv_heads * self.head_dim, bias)
-        self.out_proj = Linear(embed_dim, embed_dim, bias)
+        self.q_proj = Linear(embed_dim, embed_dim, bias, dtype=dtype)
+        self.k_proj = Linear(embed_dim, kv_heads * self.head_dim, bias, dtype=dtype)
+        self.v_proj = Linear(embed_dim, kv_heads * self.head_dim, bias, dtype=dtype)
+        self.out_proj = Linear(embed_dim, embed_dim, bias, dtype=dtype)
 
     def __call__(
         self,
@@ -72,13 +75,18 @@ class TransformerBlock:
         activation: Callable[[Tensor], Tensor] = Tensor.gelu,
         prenorm: bool = True,
         bias: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
     ) -> None:
         ff_dim = 4 * embed_dim if ff_dim is None else ff_dim
         self.dropout, self.activation, self.prenorm = dropout, activation, prenorm
-        self.norm1, self.norm2 = LayerNorm(embed_dim), LayerNorm(embed_dim)
-        self.attention = MultiHeadAttention(embed_dim, num_heads, dropout, bias)
-        self.linear1 = Linear(embed_dim, ff_dim, bias)
-        self.linear2 = Linear(ff_dim, embed_dim, bias)
+        self.norm1, self.norm2 = (
+            LayerNorm(embed_dim, dtype=dtype),
+            LayerNorm(embed_dim, dtype=dtype),
+        )
+        self.attention = MultiHeadAttention(embed_dim, num_heads, dropout, bias, dtype=dtype)
+        self.linear1 = Linear(embed_dim, ff_dim, bias, dtype=dtype)
+        self.linear2 = Linear(ff_dim, embed_dim, bias, dtype=dtype)
 
     def __call__(
         self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False

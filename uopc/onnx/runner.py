@@ -31,7 +31,7 @@ def imported(
     from uopc.onnx.loading.reader import read_model
 
     program, weights = import_model(model := read_model(source), fed=fed)
-    prepare_for_inference(program)
+    prepare_for_inference(program, weights)
     used = {key: weights[key] for key in (f"{MAIN}/{x}" for x in program.graphs[MAIN].params)}
     return program, used, interface_of(model.proto), model.external_files
 

@@ -164,7 +164,9 @@ class InferenceSession:
 
     def _settings(self) -> settings.Context:
         threads = self._options.intra_op_num_threads
-        return settings.Context(DEV=self._device, **{"THREADS": threads} if threads > 0 else {})
+        context = settings.Context(DEV=self._device, **{"THREADS": threads} if threads > 0 else {})
+        context._fields["autocast"] = ""  # The model states its own types.
+        return context
 
 
 def _is_plain(info: ValueInfo) -> bool:

@@ -40,7 +40,7 @@ from uopc.opt.errors import (
     WrongAxisType,
 )
 from uopc.opt.queries import unrolled_volume
-from uopc.opt.transforms import common, gpu, tensor_cores, transforms_for
+from uopc.opt.transforms import common, dot_products, gpu, tensor_cores, transforms_for
 from uopc.target import Target
 
 _UPCASTABLE = (AxisType.GLOBAL, AxisType.LOCAL, AxisType.LOOP)
@@ -334,10 +334,14 @@ def _apply_stage(scheduler: Scheduler, opt: Opt) -> Kernel:
 
 @_handles(OptOps.TC)
 def _apply_tc(scheduler: Scheduler, opt: Opt) -> Kernel:
-    if not scheduler.target.is_gpu or scheduler.dont_use_locals:
-        raise OverLimit("tensor cores need a GPU, and local axes")
+    if scheduler.target.is_gpu and scheduler.dont_use_locals:
+        raise OverLimit("tensor cores need local axes")
     # Its `axis` and `arg` are both optional, and both count axes as those of SWAP do.
     m, n = (x if x is None else _range_at(scheduler, OptOps.SWAP, x) for x in (opt.axis, opt.arg))
+    if not scheduler.target.is_gpu:
+        if n is not None:
+            raise BadAmount("on a CPU it takes only the axis of the sum")
+        return dot_products.use_dot_instruction(scheduler.ast, m, scheduler.target)
     return tensor_cores.use_tensor_cores(scheduler.ast, m, n, scheduler.target)
 
 

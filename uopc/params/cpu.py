@@ -42,6 +42,7 @@ class CpuParams:
     scalar_copy_cycles: float = 1.5  # Packing it one element at a time.
     pack_weight: int = 2  # The vector operand's packing counts this often in the choice of a tile.
     far_apart_cycles: float = 0.75  # Extra for a broadcast operand that `is_far_apart`.
+    assembly_cycles: float = 6.0  # Extra for one that `is_assembled`.
     scattered_result_cycles: float = 3.0  # For a result that is accessed lane by lane.
     scattered_code_penalty: float = 0.03  # Those take far more code, so they lose near ties.
 

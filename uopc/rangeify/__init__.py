@@ -30,8 +30,9 @@ from uopc.rangeify.canonicalize import canonicalize
 from uopc.rangeify.fuse import Fuser
 from uopc.rangeify.kernel_draft import Computed, KernelDraft, Staged
 from uopc.rangeify.loop_rules import rules_for_loops
+from uopc.rangeify.narrow_rules import prepare_for
 from uopc.rangeify.outline import LoopBody, outline_loops, results_of
-from uopc.rangeify.prepare import PREPARE_FOR_CPU, PREPARE_FOR_GPU
+from uopc.rangeify.prepare import PREPARE_FOR_GPU
 from uopc.target import Target
 
 _ASKED_FOR = "contiguous() asks for it, in your code or inside the operation"
@@ -127,9 +128,8 @@ def _cut(
     canonical: _Canonicalizer, early: int = 0,
 ) -> KernelGraph:  # fmt: skip
     """`images` has what each UOp of the graph that was first given has become so far."""
-    params, rules = (
-        (GPU.fusion, PREPARE_FOR_GPU) if target.is_gpu else (CPU.fusion, PREPARE_FOR_CPU)
-    )
+    params = (GPU if target.is_gpu else CPU).fusion
+    rules = PREPARE_FOR_GPU if target.is_gpu else prepare_for(target)
     roots, given = [*outputs, *checks.values()], images
     if any(node.op is Ops.LOOP for node in toposort(roots)):
         outlined = outline_loops(roots, VECTOR_BYTES if target.is_gpu else 1)
@@ -185,6 +185,9 @@ def _values_to_store(nodes: Sequence[UOp], params: FusionParams) -> tuple[dict[U
                 reasons[node.base] = "a part of it is overwritten later"
             row_major.add(node)
             reasons[node] = "a write to a part of a tensor is a kernel of its own"
+        elif node.op is Ops.COPY and node.arg == dag.ROW_MAJOR:
+            row_major.add(node)
+            reasons[node] = "a dot instruction reads it, in another order"
         elif node.op is Ops.SCAN:
             reasons[node] = "a scan is a kernel of its own"
         elif node.op in (Ops.CALL, Ops.RESULT):

@@ -235,6 +235,10 @@ class Fuser:
         is_a_block = all(draft.tuple_loop in point.ranges for point in points)
         if reduction is not None and not (is_a_block or self._costs.is_row_fusable(reduction)):
             return "its matmul is too large, or a convolution"
+        main = self._costs.reduction.get(draft.root)
+        is_incidental = reduction is None and not self._costs.follows_a_reduction(node)
+        if is_incidental and main is not None and matmul_in_graph(main):
+            return "its reader's matmul is best scheduled alone"
         feeds_a_matmul = any(not draft.sealed_loops.isdisjoint(p.ranges) for p in points)
         if feeds_a_matmul and not (is_a_block or self._costs.follows_a_row_fusable_matmul(node)):
             return "it feeds a matmul and does not follow a small one"

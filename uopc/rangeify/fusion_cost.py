@@ -139,6 +139,10 @@ class FusionCosts:
     def _unstored_producers(self, node: UOp) -> list[UOp]:
         return [part for part in self._producers[node] or () if part not in self._stored]
 
+    def follows_a_reduction(self, node: UOp) -> bool:
+        is_untracked = self._producers[node] is None
+        return is_untracked or any(x.op is Ops.REDUCE for x in self._unstored_producers(node))
+
     def follows_a_row_fusable_matmul(self, node: UOp) -> bool:
         behind = self._unstored_producers(node)
         return any(matmul_in_graph(part) and self.is_row_fusable(part) for part in behind)

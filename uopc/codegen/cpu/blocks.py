@@ -13,7 +13,7 @@ from uopc.codegen.scope import BlockResult, InMemory, Position, Scope, positions
 from uopc.codegen.ssa import SsaKernel, SsaOp, SsaValue
 from uopc.dtype import DType, dtypes
 from uopc.ir import symbolic as sym
-from uopc.ir.combiner import combiner_of, terms_of
+from uopc.ir.combiner import combiner_of, reduces_tuples, terms_of
 from uopc.ir.contraction import contraction_in_kernel
 from uopc.ir.kernel import Kernel, is_one_to_one, own_guards, own_ranges, size_of, volume
 from uopc.ir.ops import AxisType, Ops
@@ -104,6 +104,10 @@ class CpuLowering(CpuAccess):
     def accumulate(
         self, fold: UOp, state: State, mask: SsaValue, scope: Scope, at: Position
     ) -> State:
+        if not reduces_tuples(fold) and fold.value.op is Ops.DOT:
+            x, y = (self.value(word, scope, at) for word in fold.value.src)
+            updated = self.emit.dot(fold.value.arg, state[0], x, y)
+            return [self.emit.alu(Ops.WHERE, mask, updated, *state)]
         if fold not in self._paired:
             return self._with_lanes(fold, super().accumulate(fold, state, mask, scope, at))
         emit, lanes = self.emit, 2 * self._lanes(fold)

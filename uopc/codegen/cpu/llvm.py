@@ -206,6 +206,8 @@ class _LlvmRenderer:
                 return vector
             zeros = f"<{value.lanes} x i32> zeroinitializer"
             return self._let(f"shufflevector {ty} {vector}, {ty} poison, {zeros}")
+        if op is SsaOp.DOT:
+            return self._dot(value)
         if op is SsaOp.EXTRACT:
             return self._let(f"extractelement {self._typed(src[0])}, i32 {value.arg}")
         if op is SsaOp.SHUFFLE:
@@ -216,6 +218,14 @@ class _LlvmRenderer:
         if op is Ops.WHERE:
             return self._let(f"select {self._operands(value)}")
         return self._rarely(value) if op is Ops.RARELY else self._arithmetic(value)
+
+    def _dot(self, value: SsaValue) -> str:
+        (intrinsic, dtype), (*total, x, y) = value.arg, value.src
+        element = "bfloat" if dtype is dtypes.bfloat16 else _element(dtype)
+        narrow = _vector(element, value.lanes * x.dtype.itemsize // dtype.itemsize)
+        arguments = [(_type(source), self._name(source)) for source in total]
+        arguments += [(narrow, self._let(f"bitcast {self._typed(v)} to {narrow}")) for v in (x, y)]
+        return self._call(_type(value), f"llvm.{intrinsic}", *arguments)
 
     def _argument(self, value: SsaValue) -> str:
         address = self._let(f"getelementptr i64, ptr %arguments, i64 {value.arg}")

@@ -203,7 +203,7 @@ def _add_op(
         "output_types": tuple(map(element_of, types)),
         "output_count": count,
     }
-    attributes |= {key: value for key, value in implicit.items() if key in operator.attributes}
+    attributes = {key: x for key, x in implicit.items() if key in operator.attributes} | attributes
     if graphs:
         captured, results = _add_subgraphs(scope, name, graphs, attributes)
         inputs += captured

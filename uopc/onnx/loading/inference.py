@@ -1,20 +1,26 @@
 """Prepares an imported Program for inference, where its weights never change.
 
-Work on those is hoisted by the compiler. What is left to do here is to drop dead nodes, and to mark
-the convolutions whose weights can be transformed beforehand.
+Work on those is hoisted by the compiler. What is left to do here is to find quantised products, to
+drop dead nodes, and to mark the convolutions whose weights can be transformed beforehand.
 """
+
+from collections.abc import Mapping
+from typing import Any
 
 from uopc.graph import Node, Program
 from uopc.graph.check import CheckedGraph
 from uopc.graph.records import Parts
 from uopc.onnx.loading import MAIN
+from uopc.onnx.loading.quantised_groups import fuse_quantised_groups, mark_zero_points
 from uopc.onnx.ops.winograd import FROZEN_CONV
 from uopc.onnx.registry import type_of_op
 
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
-def prepare_for_inference(program: Program) -> None:
+def prepare_for_inference(program: Program, weights: Mapping[str, Any]) -> None:
+    fuse_quantised_groups(program.graphs[MAIN])
+    mark_zero_points(program.graphs[MAIN], weights)
     checked, old = program._checked()[MAIN], program.graphs.pop(MAIN)
     nodes, frozen = [], {None, *old.params}
     for node in _live_nodes(checked):

@@ -169,23 +169,34 @@ def multi_head_attention(
     return join_heads(y), k, v, scores and scores.masked
 
 
-@contrib_op("Attention", refuses=unless_unset("do_rotary", "past_present_share_buffer"))
-def projected_attention(
-    x: Tensor, weights: Tensor, bias: Tensor | None = None, mask_index: Tensor | None = None,
-    past: Tensor | None = None, attention_bias: Tensor | None = None, *, num_heads: int,
-    qkv_hidden_sizes: tuple[int, ...] = (), scale: float = 0.0, unidirectional: int = 0,
-    mask_filter_value: float = -10000.0, do_rotary: int = 0, rotary_embedding_dim: int = 0,
-    past_present_share_buffer: int = 0,
+def attend_to_projections(
+    qkv: Tensor, mask_index: Tensor | None, past: Tensor | None,
+    attention_bias: Tensor | None = None, *, num_heads: int, qkv_hidden_sizes: tuple[int, ...] = (),
+    scale: float = 0.0, unidirectional: int = 0, mask_filter_value: float = -10000.0,
+    do_rotary: int = 0, rotary_embedding_dim: int = 0, past_present_share_buffer: int = 0,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    """Includes the QKV projection. `past` has the keys and the values stacked."""
-    widths = list(qkv_hidden_sizes) or [fixed("Attention", weights.shape[-1:])[0] // 3] * 3
-    q, k, v = (x @ weights if bias is None else x @ weights + bias).split(widths, -1)
+    """`past` has the keys and the values stacked."""
+    widths = list(qkv_hidden_sizes) or [fixed("Attention", qkv.shape[-1:])[0] // 3] * 3
+    q, k, v = qkv.split(widths, -1)
     y, keys, values, _ = multi_head_attention(
         q, k, v, None, mask_index, attention_bias, *() if past is None else (past[0], past[1]),
         input_types=(), output_count=3, num_heads=num_heads, scale=scale,
         unidirectional=unidirectional, mask_filter_value=mask_filter_value,
     )  # fmt: skip
     return y, keys.stack(values) if keys.shape == values.shape else None
+
+
+@contrib_op(
+    "Attention",
+    refuses=unless_unset("do_rotary", "past_present_share_buffer"),
+    forwards_to=[attend_to_projections],
+)
+def projected_attention(
+    x: Tensor, weights: Tensor, bias: Tensor | None = None, mask_index: Tensor | None = None,
+    past: Tensor | None = None, attention_bias: Tensor | None = None, **named: Any,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    qkv = x @ weights if bias is None else x @ weights + bias
+    return attend_to_projections(qkv, mask_index, past, attention_bias, **named)
 
 
 @contrib_op("RotaryEmbedding", refuses=unless_unset("is_packed_batching"))

@@ -1,17 +1,15 @@
-"""Quantisation, matmuls and convolutions that accumulate in int32, and GGUF's packed formats."""
+"""Quantising and dequantising, also of GGUF's packed formats."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from uopc.decode.packed_weights import unpack_fields
 from uopc.dtype import dtypes
 from uopc.onnx.elements import FLOATS, dtype_of, dtype_or, element_for, is_narrow
 from uopc.onnx.native import TensorProto
 from uopc.onnx.ops.casts import int_range, round_to_narrow
-from uopc.onnx.ops.conv_pool import conv, geometry, window_op
 from uopc.onnx.ops.shapes import along_axis, axis_in
 from uopc.onnx.registry import op, unless_among
 from uopc.onnx.values import Unwidened, as_float, require_shape
@@ -23,7 +21,7 @@ _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 _TWICE_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
-def _expand(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def per_element(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """Broadcasts a scale or a zero point, which is per tensor, per axis or per block, to `x`."""
     if values.numel() == 1:
         return values.reshape(())
@@ -36,7 +34,7 @@ def _expand(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor
     return values.repeat_interleave(block_size, axis).shrink_to(x.shape)
 
 
-def _saturate(x: Tensor, zero: Tensor | None, element: int) -> Tensor:
+def saturated(x: Tensor, zero: Tensor | None, element: int) -> Tensor:
     rounded = x._widened().round()
     rounded = rounded if zero is None else rounded + zero
     return rounded.clamp(*int_range(element)).cast(dtype_of(element))
@@ -50,13 +48,13 @@ def quantize_linear(
     element = output_dtype or TensorProto.UINT8
     if zero is not None:
         element = input_types[2] or output_dtype or element_for(zero.dtype)
-        zero = _expand(zero, x, axis, block_size)
-    scale = _expand(as_float(scale), x, axis, block_size)
+        zero = per_element(zero, x, axis, block_size)
+    scale = per_element(as_float(scale), x, axis, block_size)
     dtype = dtype_or(precision, scale.dtype)
     ratio = x.cast(dtype) / scale.cast(dtype)
     if dtype_of(element).is_float:
         return round_to_narrow(ratio if zero is None else ratio + zero, element, saturate=saturate)
-    return _saturate(ratio, zero, element)
+    return saturated(ratio, zero, element)
 
 
 @op("DequantizeLinear", symbolic=True)
@@ -66,61 +64,25 @@ def dequantize_linear(
 ) -> Tensor:  # fmt: skip
     if output_dtype and is_narrow(output_dtype):
         raise ValueError("output_dtype must be a float of 16 bits or more")
-    levels = _centred(x, None if zero is None else _expand(zero, x, axis, block_size))
-    y = levels.float() * _expand(scale, x, axis, block_size)
+    levels = centred(x, None if zero is None else per_element(zero, x, axis, block_size))
+    y = levels.float() * per_element(scale, x, axis, block_size)
     return y.cast(dtype_or(output_dtype, scale.dtype))
 
 
-def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
+def centred(x: Tensor, zero: Tensor | None) -> Tensor:
     wide = x if x.dtype.is_float else x.int()
     return wide if zero is None else wide - zero.expand(x.shape)
 
 
-def _by_row(values: Tensor) -> Tensor:
-    return values.unsqueeze(1) if values.ndim == 1 and values.numel() != 1 else _by_column(values)
-
-
-def _by_column(values: Tensor) -> Tensor:
-    return values.reshape(()) if values.numel() == 1 else values
-
-
-@op("MatMulInteger", symbolic=True)
-def matmul_integer(
-    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
-) -> Tensor:
-    a_zero = None if a_zero is None else _by_row(a_zero)
-    return _centred(a, a_zero) @ _centred(b, None if b_zero is None else _by_column(b_zero))
-
-
-@op("QLinearMatMul", symbolic=True)
-def qlinear_matmul(
-    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor,
-    y_scale: Tensor, y_zero: Tensor, *, input_types: Sequence[int],
-) -> Tensor:  # fmt: skip
-    scale = _by_row(a_scale).float() * _by_column(b_scale) / _by_row(y_scale)
-    ratio = matmul_integer(a, b, a_zero, b_zero).float() * scale
-    if y_zero.dtype.is_float:
-        return round_to_narrow(ratio + _by_row(y_zero), input_types[7])
-    return _saturate(ratio, _by_row(y_zero), element_for(y_zero.dtype))
-
-
-@window_op("ConvInteger", forwards_to=[conv, geometry])
-def conv_integer(
-    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any
-) -> Tensor:
-    x = _centred(x, None if x_zero is None else x_zero.reshape(()))
-    return conv(x, _centred(w, None if w_zero is None else _expand(w_zero, w, 0)), **window)
-
-
-@window_op("QLinearConv", forwards_to=[conv, geometry])
-def qlinear_conv(
-    x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor,
-    y_scale: Tensor, y_zero: Tensor, bias: Tensor | None = None, **window: Any,
-) -> Tensor:  # fmt: skip
-    acc = conv_integer(x, w, x_zero, w_zero, **window)
-    acc = acc if bias is None else acc + _expand(bias, acc, 1)
-    scale = x_scale.reshape(()) * _expand(w_scale, acc, 1) / y_scale.reshape(())
-    return _saturate(acc.float() * scale, y_zero.reshape(()), element_for(y_zero.dtype))
+@op("DynamicQuantizeLinear", symbolic=True)
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The range, which always includes 0, is found a row at a time, since threads share rows."""
+    x = x._stored()
+    rows = x.reshape(-1, x.shape[-1]) if x.ndim > 1 and x.shape[-1] != 0 else x.reshape(1, -1)
+    high, low = (side.max(1)._stored().max().maximum(0) for side in (rows, -rows))
+    scale = (high + low).ne(0).where((high + low) / 255, 1)._stored()
+    zero = saturated(low / scale, None, TensorProto.UINT8)._stored()
+    return saturated(x / scale, zero, TensorProto.UINT8), scale, zero
 
 
 def _fp16(blocks: Tensor, index: int = 0) -> Tensor:

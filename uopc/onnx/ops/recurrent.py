@@ -35,7 +35,7 @@ _refuses_choices = unless_among(
 )
 
 
-def _refuses(attributes: Mapping[str, Any]) -> str | None:
+def refuses(attributes: Mapping[str, Any]) -> str | None:
     names = tuple([name.lower() for name in attributes.get("activations", ())])
     return _refuses_choices({**attributes, "activations": names})
 
@@ -72,7 +72,7 @@ def _step_on_a_row(
     return masked_step(states, step(layer, projected, states), is_live)
 
 
-def _recur(
+def recur(
     step: Step, gates: int, defaults: Sequence[str],
     inputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
     initial: Sequence[Tensor | None], *, direction: str = "forward", layout: int = 0,
@@ -120,7 +120,7 @@ def _recur(
     return tuple([part.cast(dtype) for part in (y.permute(2, 0, 1, 3) if layout else y, *finals)])
 
 
-@op("RNN", 7, symbolic=True, refuses=_refuses, forwards_to=[_recur])
+@op("RNN", 7, symbolic=True, refuses=refuses, forwards_to=[recur])
 def rnn(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None,
     initial_h: Tensor | None = None, *, clip: float | None = None, **shared: Any,
@@ -128,10 +128,10 @@ def rnn(
     def step(layer: _Direction, xw: Tensor, states: States) -> States:
         return [layer.activations[0](_clipped(xw + states[0] @ layer.weight + layer.bias, clip))]
 
-    return _recur(step, 1, ["Tanh"], (x, w, r, b, lengths), [initial_h], **shared)
+    return recur(step, 1, ["Tanh"], (x, w, r, b, lengths), [initial_h], **shared)
 
 
-@op("GRU", 7, symbolic=True, refuses=_refuses, forwards_to=[_recur])
+@op("GRU", 7, symbolic=True, refuses=refuses, forwards_to=[recur])
 def gru(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None,
     initial_h: Tensor | None = None, *, clip: float | None = None, linear_before_reset: int = 0,
@@ -148,10 +148,10 @@ def gru(
             recurrent = (reset * h) @ layer.weight[:, split:] + layer.bias[split:]
         return [(1 - update) * g(_clipped(xw[:, split:] + recurrent, clip)) + update * h]
 
-    return _recur(step, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [initial_h], **shared)
+    return recur(step, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [initial_h], **shared)
 
 
-@op("LSTM", 7, symbolic=True, refuses=_refuses, forwards_to=[_recur])
+@op("LSTM", 7, symbolic=True, refuses=refuses, forwards_to=[recur])
 def lstm(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None,
     initial_h: Tensor | None = None, initial_c: Tensor | None = None,
@@ -175,4 +175,4 @@ def lstm(
     if peepholes is not None:
         require_shape("P", peepholes, r.shape[0], 3 * r.shape[-1])
     inputs = x, w, r, b, lengths
-    return _recur(step, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, [initial_h, initial_c], **shared)
+    return recur(step, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, [initial_h, initial_c], **shared)

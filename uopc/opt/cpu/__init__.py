@@ -11,6 +11,7 @@ Each kernel falls into one family:
 - A transpose reads along one axis and writes along another, so it is tiled in both (`vectorize`).
 - In any other kernel, each loop nest is vectorised along its cheapest axis (`vectorize`).
 
+A contraction of narrow types first gets the TC opt, if the CPU has a dot instruction for them.
 A schedule that would take too long to compile (`code_size`) is made again with less unrolling.
 The fitted constants are in `uopc.params.cpu`.
 """
@@ -20,9 +21,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from uopc.ir.combiner import reduces_tuples
-from uopc.ir.kernel import Kernel, own_ranges
+from uopc.ir.kernel import Kernel, own_ranges, volume
+from uopc.ir.ops import Ops
+from uopc.ir.opts import OptOps
 from uopc.ir.uop import UOp
-from uopc.opt.builder import ScheduleBuilder, ids
+from uopc.opt.builder import ScheduleBuilder, ids, opt_by_id
 from uopc.opt.cpu.actions import proposals as proposals
 from uopc.opt.cpu.code_size import estimate_code_size
 from uopc.opt.cpu.gemm import schedule_chain, schedule_gemm
@@ -32,6 +35,7 @@ from uopc.opt.errors import OptError, OverLimit
 from uopc.opt.queries import iterations
 from uopc.opt.replay import replay
 from uopc.opt.scheduler import Scheduler
+from uopc.opt.transforms.dot_products import best_axis, dot_for
 from uopc.params.cpu import CPU
 from uopc.target import Target
 
@@ -39,17 +43,44 @@ _UNROLL_LIMITS = (None, 32, 16, 8, 4, 2)  # Tried in order, until the code fits 
 
 
 def schedule(kernel: Kernel, target: Target) -> Scheduler:
-    gemms = _gemms(kernel)
-    tile = best_tile(kernel, max(gemms, key=iterations), target) if gemms else None
-    return _within_code_budget(kernel, target, tile, OverLimit)
+    start = _with_dot_instructions(Scheduler(kernel, target))
+    gemms = _gemms(start.ast)
+    tile = best_tile(start.ast, max(gemms, key=iterations), target) if gemms else None
+    return _within_code_budget(start, tile, OverLimit)
+
+
+def _with_dot_instructions(scheduler: Scheduler) -> Scheduler:
+    """Uses them wherever the words are loaded as they lie, or else are packed and then reused."""
+    target = scheduler.target
+    for axis in [best_axis(b).arg.id for b in _gemms(scheduler.ast) if dot_for(b, target)]:
+        with contextlib.suppress(OptError):
+            trial = scheduler.copy()
+            trial.apply_opt(opt_by_id(trial, OptOps.TC, axis, None))
+            changed = [block for block in trial.reduceops if block not in scheduler.reduceops]
+            fold = next(block for block in changed if block.value.op is Ops.DOT)
+            if _is_worth_assembling(trial.ast, fold, target):
+                scheduler = trial
+    return scheduler
+
+
+def _is_worth_assembling(kernel: Kernel, fold: UOp, target: Target) -> bool:
+    operands = gemm_operands(kernel, fold)
+    if not any(operand.is_assembled for operand in operands):
+        return True
+    if (tile := best_tile(kernel, fold, target)) is None:
+        return False
+    if tile.broadcast.is_assembled and (tile.broadcast.is_windowed or len(kernel.blocks) > 2):
+        return False
+    return volume(tile.broadcast.free_axes) >= CPU.min_packed_rows
 
 
 def alternatives(kernel: Kernel, target: Target) -> Iterator[Scheduler]:
     """Schedules with other register tiles or with none, then those for slightly different CPUs."""
-    if gemms := _gemms(kernel):
-        tiles = distinct_tiles(kernel, max(gemms, key=iterations), target)
+    start = _with_dot_instructions(Scheduler(kernel, target))
+    if gemms := _gemms(start.ast):
+        tiles = distinct_tiles(start.ast, max(gemms, key=iterations), target)
         for tile in [*tiles[: CPU.search_alternatives], None]:
-            yield _within_code_budget(kernel, target, tile, OptError)
+            yield _within_code_budget(start, tile, OptError)
     for similar in (
         replace(target, l2_bytes=target.l2_bytes // 8),
         replace(target, l2_bytes=target.l2_bytes // 2),
@@ -69,13 +100,14 @@ def _gemms(kernel: Kernel) -> list[UOp]:
 
 
 def _within_code_budget(
-    kernel: Kernel, target: Target, tile: RegisterTile | None, tolerated: type[OptError]
+    start: Scheduler, tile: RegisterTile | None, tolerated: type[OptError]
 ) -> Scheduler:
     """The most unrolled schedule that fits the budget, or else the smallest."""
     too_large: dict[int, Scheduler] = {}
+    kernel, target = start.ast, start.target
     gemms = _gemms(kernel)
     for max_unroll in _UNROLL_LIMITS:
-        builder = ScheduleBuilder(Scheduler(kernel, target), max_unroll)
+        builder = ScheduleBuilder(start.copy(), max_unroll)
         with contextlib.suppress(tolerated):  # The opts before a refused one are legal, and stay.
             if tile is None:
                 schedule_untiled(builder)

@@ -8,6 +8,7 @@ from uopc.ir.opts import Opt, OptOps
 from uopc.opt.builder import opt_by_id
 from uopc.opt.queries import iteration_space, unrolled_volume
 from uopc.opt.scheduler import Scheduler
+from uopc.opt.transforms.dot_products import dot_for
 from uopc.params.cpu import CPU
 
 
@@ -15,6 +16,8 @@ def proposals(scheduler: Scheduler) -> Iterator[Opt]:
     kernel, threads = scheduler.ast, scheduler.target.threads
     loops = {axis: rng for axis, rng in enumerate(kernel.rngs) if not is_unrolled(rng)}
     loads = [n for n, access in enumerate(scheduler.bufs) if access.op is Ops.LOAD]
+    if any(dot_for(block, scheduler.target) for block in kernel.blocks):
+        yield Opt.tc()
     for axis, rng in loops.items():
         size, unrolled = size_of(rng), unrolled_volume(iteration_space(kernel.owners[rng]))
         widest = min(CPU.search_max_unrolled // unrolled, 2 * size - 1)

@@ -64,7 +64,8 @@ def schedule_gemm(builder: ScheduleBuilder, block: UOp, tile: RegisterTile) -> N
     max_panel = max(cache // 2 // (height * lane_bytes), 1)
 
     # Panels and threads.
-    packs_rows = broadcast.is_far_apart and builder.size(columns) > CPU.pack_reuse
+    is_slow_to_read = broadcast.is_far_apart or broadcast.is_assembled
+    packs_rows = is_slow_to_read and builder.size(columns) > CPU.pack_reuse
     split = _partition(
         builder, tile, columns, builder.certain_volume(batches), row_tiles, max_panel, packs_rows
     )
@@ -77,7 +78,11 @@ def schedule_gemm(builder: ScheduleBuilder, block: UOp, tile: RegisterTile) -> N
 
     # Packing, and the innermost loop.
     reuse = CPU.windowed_pack_reuse if vector.is_windowed else CPU.pack_reuse
-    if builder.live(rows) and not is_prepacked and (row_tiles > reuse or not is_contiguous):
+    if (
+        builder.live(rows)
+        and not is_prepacked
+        and (row_tiles > reuse or not is_contiguous or vector.is_assembled)
+    ):
         _pack(builder, vector, k_loops, builder.live(rows)[0])
     elif not is_contiguous and vector.strides[innermost_k] == 1:
         builder.split(OptOps.UNROLL, k_loops[-1], CPU.transpose_run)  # Transposes as it goes.
@@ -171,7 +176,9 @@ def _pack(
     if len(loads) > 1:  # Both operands come from one buffer, as in `x @ x.T`.
         fold = next(b for b in builder.kernel.blocks if set(k_loops) & set(ids(own_ranges(b))))
         loads = [n for n in loads if (builder.kernel.vector_axis_of(fold) in n.ranges) == has_lanes]
-    if len(loads) != 1 or (stage := builder.stage(loads[0], level)) is None:
+    if (len(loads) != 1 and not (loads and operand.is_assembled)) or (
+        stage := builder.stage(loads[0], level)
+    ) is None:
         return
     lane, loops = builder.kernel.vector_axis_of(stage), builder.loops_of(stage)
     load, min_run = _load_in(stage, buffer), CPU.transpose_run

@@ -42,6 +42,7 @@ class TileOperand(NamedTuple):
     load: UOp | None  # The load from a buffer that supplies its elements, if there is one.
     strides: dict[UOp, int | None]  # Along each axis, the longest of its loads'. None if it varies.
     k_loops: list[UOp]  # The reduction's loops, outermost first, in the order in which they run.
+    is_assembled: bool = False  # Whether it is a word of a dot instruction that no one load gives.
 
     @property
     def is_widened(self) -> bool:
@@ -67,6 +68,8 @@ class TileOperand(NamedTuple):
 
     def prepacked_axis(self, lane_axis: UOp) -> UOp | None:
         """The loop over panels, if the operand is already stored as packing would leave it."""
+        if self.is_assembled:
+            return None
         length = 1
         for rng in [lane_axis, *reversed(self.k_loops)]:
             if self.strides[rng] != length:
@@ -137,7 +140,9 @@ def gemm_operands(kernel: Kernel, block: UOp) -> list[TileOperand]:
             strides[rng] = None if None in each else max((abs(s or 0) for s in each), default=0)
         loads = [n for n in indices if n.buffer.op is Ops.PARAM and _supplies(n, value, block)]
         load = max(loads, key=lambda node: volume(node.ranges), default=None)
-        operands.append(TileOperand(value, [r for r in loops if r in free], load, strides, k_loops))
+        is_assembled = block.value.op is Ops.DOT and value.op is not Ops.LOAD
+        free_axes = [rng for rng in loops if rng in free]
+        operands.append(TileOperand(value, free_axes, load, strides, k_loops, is_assembled))
     return operands if any(operand.free_axes for operand in operands) else []
 
 
@@ -180,6 +185,7 @@ def _tiles_along(
     if fits_one_tile and vector.prepacked_axis(axis) is not None:
         moving = packing = 0
     moving += elements * CPU.far_apart_cycles * broadcast.is_far_apart
+    moving += elements * CPU.assembly_cycles * broadcast.is_assembled
     slowdown = 1 + CPU.scalar_convert_penalty * broadcast.is_widened
     guarding = 1 + CPU.guarded_lanes_penalty * (axis in guarded)
 

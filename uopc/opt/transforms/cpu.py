@@ -87,13 +87,17 @@ def stage(kernel: Kernel, access: UOp, level: UOp, dont_use_locals: bool) -> Ker
 def _widened_factor(kernel: Kernel, access: UOp) -> UOp | None:
     """The contraction's factor that is computed from a narrower load, as dequantised weights are.
 
-    It may vary along more summed axes than the load does, if each word packs several elements.
+    It may vary along more summed axes than the load does, if each word packs several elements. A
+    word for a dot instruction counts too.
     """
-    for contraction in filter(None, map(contraction_in_kernel, kernel.blocks)):
+    for block in kernel.blocks:
+        if (contraction := contraction_in_kernel(block)) is None:
+            continue
         for factor in contraction.factors:
             if access not in toposort([factor.value]) or reads_block(factor.value):
                 continue
             is_widened = access.dtype.itemsize < factor.value.dtype.itemsize
+            is_widened |= block.value.op is Ops.DOT
             if is_widened and factor.axes - access.ranges <= contraction.summed:
                 return factor.value
     return None

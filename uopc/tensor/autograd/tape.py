@@ -17,11 +17,13 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+from uopc import settings
 from uopc.engine.locks import LOCK
 from uopc.errors import GradientError
 from uopc.ir.ops import Ops
 from uopc.ir.origins import calling_line
 from uopc.ir.uop import Origin, UOp, post_order
+from uopc.tensor.mixed_precision import autocast
 from uopc.util.scoped import override
 
 # Called with the gradient, the result and the inputs, all tensors. Gives a gradient per input.
@@ -131,6 +133,9 @@ def propagate(
     root: GradNode, seed: Any, wanted: Collection[GradNode]
 ) -> tuple[dict[GradNode, Any], set[GradNode]]:
     """The gradient of each wanted node, and the leaves that a dropped node cuts off from it."""
+    if settings.current().autocast:
+        with autocast(enabled=False):
+            return propagate(root, seed, wanted)
     with LOCK:  # Another thread's backward may free a shared part of the tape meanwhile.
         snapshot = [(n, n.parents, n.rule, n.inputs, n.result) for n in ancestry([root])]
         if any(node.freed for node, *_ in snapshot):

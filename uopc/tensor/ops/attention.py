@@ -13,6 +13,7 @@ from uopc.errors import ArgumentError, ShapeError
 from uopc.ir.uop import Dim, Shape, upper
 from uopc.settings import current
 from uopc.tensor.arguments import fixed, try_broadcast
+from uopc.tensor.mixed_precision import narrowed
 from uopc.tensor.ops.attention_passes import Attention
 from uopc.tensor.ops.base import T, TensorBase, require_tensors
 from uopc.tensor.ops.promotion import accumulator, common_type, float_type
@@ -82,8 +83,9 @@ class AttentionOps(TensorBase):
         mask_shape = None if attn_mask is None else attn_mask.shape
         scores = _scores_shape(self.shape, key.shape, value.shape, mask_shape, enable_gqa)
         shape = (*scores[:-1], value.shape[-1])
-        work = accumulator(dtype := float_type(common_type([self, key, value])))
-        inputs = [x.cast(work) for x in (self, key, value)]
+        operands = narrowed(self, key, value)
+        work = accumulator(dtype := float_type(common_type(operands)))
+        inputs: list[Self] = [x.cast(work) for x in operands]
         if attn_mask is not None:
             mask = attn_mask if attn_mask.dtype is dtypes.bool else attn_mask.cast(work)
             mask = mask._reshape((1,) * (2 - mask.ndim) + mask.shape)

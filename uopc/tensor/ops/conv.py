@@ -16,6 +16,7 @@ from uopc.errors import ShapeError
 from uopc.ir import dag, symbolic
 from uopc.ir.uop import Shape, UOp
 from uopc.tensor.arguments import fixed
+from uopc.tensor.mixed_precision import narrowed
 from uopc.tensor.ops.base import T, TensorBase, needs_grad, require_tensors
 from uopc.tensor.ops.contraction import Labels, contraction, index_along
 from uopc.tensor.ops.promotion import accumulator, common_type, sum_type
@@ -202,6 +203,7 @@ def _with_bias(
     x: T, weight: T, bias: T | None, geometry: ConvGeometry, terms: Shape, asked: DTypeLike | None,
 ) -> T:  # fmt: skip
     """`convolve(x, weight) + bias`, batched or not. `terms` has the sizes that it sums over."""
+    x, weight, bias = narrowed(x, weight, bias) if asked is None else (x, weight, bias)
     common = common_type([x, weight] if bias is None else [x, weight, bias])
     summed = sum_type(common, symbolic.product(terms), factors=2)
     work = accumulator(dtype := summed if asked is None else to_dtype(asked))

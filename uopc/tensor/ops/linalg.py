@@ -11,6 +11,7 @@ from uopc.ir import dag
 from uopc.tensor.arguments import fixed
 from uopc.tensor.autograd.multi_output import record_multi_output
 from uopc.tensor.autograd.tape import recording
+from uopc.tensor.mixed_precision import autocast
 from uopc.tensor.ops.base import T, TensorBase
 from uopc.tensor.ops.promotion import float_type
 
@@ -78,6 +79,7 @@ def _svd_gradient(grads: Sequence[T | None], results: Sequence[T], _: T) -> list
 
 
 class LinalgOps(TensorBase):
+    @autocast(enabled=False)
     def qr(self) -> tuple[Self, Self]:
         """A square orthogonal Q and an upper triangular R whose product is this matrix."""
         rows, columns = _matrix_sizes("qr", self)
@@ -98,6 +100,7 @@ class LinalgOps(TensorBase):
         q, r = augmented[..., columns:].transpose(-1, -2), augmented[..., :columns].triu()
         return q.cast(dtype).clone(), r.cast(dtype)
 
+    @autocast(enabled=False)
     def svd(self, full_matrices: bool = True) -> tuple[Self, Self, Self]:
         """U, the singular values in descending order, and V transposed.
 

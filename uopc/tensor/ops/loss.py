@@ -8,6 +8,7 @@ from uopc.dtype import dtypes
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.ir import dag
 from uopc.tensor.arguments import one_of, try_broadcast
+from uopc.tensor.mixed_precision import in_float32
 from uopc.tensor.ops.base import T, TensorBase, require_tensors
 from uopc.tensor.ops.promotion import float_type
 from uopc.tensor.sizes import same_shape
@@ -127,6 +128,7 @@ def _checked_targets(op: str, x: T, given: T) -> T:
 
 
 class LossOps(TensorBase):
+    @in_float32
     def cross_entropy(
         self,
         Y: Self,
@@ -155,6 +157,7 @@ class LossOps(TensorBase):
         losses = -(x.log_softmax(axis) * targets).sum(axis)
         return _reduce_losses(op, losses, reduction).cast(float_type(self.dtype))
 
+    @in_float32
     def sparse_categorical_crossentropy(
         self, Y: Self, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
     ) -> Self:
@@ -164,6 +167,7 @@ class LossOps(TensorBase):
         axis = self.ndim - 1
         return _label_loss(op, self, Y, axis, ignore_index, reduction, None, label_smoothing)
 
+    @in_float32
     def nll_loss(
         self,
         Y: Self,
@@ -175,6 +179,7 @@ class LossOps(TensorBase):
         axis = _class_axis("nll_loss", self)
         return _label_loss("nll_loss", self, Y, axis, ignore_index, reduction, weight)
 
+    @in_float32
     def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
         """The cross-entropy of these probabilities against the targets `Y`, from 0 to 1."""
 
@@ -193,6 +198,7 @@ class LossOps(TensorBase):
         losses = x._composite(forward, rule, _checked_targets(op, x, Y))
         return _reduce_losses(op, losses, reduction).cast(float_type(self.dtype))
 
+    @in_float32
     def binary_crossentropy_logits(
         self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None
     ) -> Self:

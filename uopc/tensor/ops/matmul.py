@@ -10,6 +10,7 @@ from uopc.errors import ShapeError
 from uopc.ir.symbolic import elements, product
 from uopc.ir.uop import Dim
 from uopc.tensor.arguments import try_broadcast
+from uopc.tensor.mixed_precision import narrowed
 from uopc.tensor.ops.base import T, TensorBase, require_tensors
 from uopc.tensor.ops.contraction import Labels, batch_labels, contract
 from uopc.tensor.ops.promotion import accumulator, common_type, sum_type
@@ -34,8 +35,10 @@ class MatmulOps(TensorBase):
         left = (*batch_labels(self.ndim - 2), *row, "inner")
         right = (*batch_labels(w.ndim - 2), "inner", *column)
         out, shape = batch_labels(len(batch)) + row + column, batch + rows + columns
-        work = accumulator(result := common_type([self, w]) if dtype is None else to_dtype(dtype))
-        return contract(self.cast(work), left, w.cast(work), right, out, shape).cast(result)
+        x, w = narrowed(self, w) if dtype is None else (self, w)
+        work = accumulator(result := common_type([x, w]) if dtype is None else to_dtype(dtype))
+        product: Self = contract(x.cast(work), left, w.cast(work), right, out, shape)
+        return product.cast(result)
 
     def matmul(self, x: Self, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
         """`self @ x`, or `x @ self` if `reverse`. The sum is formed in `dtype`, if given."""
@@ -61,7 +64,9 @@ class MatmulOps(TensorBase):
         if dtype is not None:
             x, weight = x.cast(dtype), weight.cast(dtype)
             bias = None if bias is None else bias.cast(dtype)
-        x = x * weight if weight.ndim == 1 else x.dot(weight)
+        elif weight.ndim > 1:
+            x, weight, bias = narrowed(x, weight, bias)
+        x = x * weight if weight.ndim == 1 else x.dot(weight, dtype)
         return x if bias is None else x + bias
 
     @staticmethod
@@ -71,6 +76,7 @@ class MatmulOps(TensorBase):
         tensors = cast(Sequence[T], operands[0] if is_list else operands)
         for tensor in tensors:
             require_tensors("einsum", operand=tensor)
+        tensors = narrowed(*tensors) if dtype is None and len(tensors) > 1 else tensors
         inputs, out = _parse_formula(formula, tensors)
         sizes = _label_sizes(formula, inputs, tensors)
         count = product([size for label, size in sizes.items() if label not in out])

@@ -8,12 +8,14 @@ from typing import Self
 from uopc.errors import ShapeError
 from uopc.ir.symbolic import product
 from uopc.tensor.arguments import axes_of, either_spelling, warn_if_trained
+from uopc.tensor.mixed_precision import in_float32
 from uopc.tensor.ops.base import TensorBase
 from uopc.tensor.ops.promotion import accumulator, float_type
 
 
 class NormOps(TensorBase):
     @either_spelling
+    @in_float32
     def layernorm(self, axis: int | Sequence[int] = -1, eps: float = 1e-5) -> Self:
         """Shifts and scales to mean 0 and variance 1 over `axis`."""
         warn_if_trained("layernorm", eps=eps)

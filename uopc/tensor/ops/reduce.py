@@ -13,6 +13,7 @@ from uopc.ir import symbolic
 from uopc.ir.ops import Ops
 from uopc.tensor.arguments import Axes, axes_of, axis_of, either_spelling
 from uopc.tensor.autograd.tape import mode
+from uopc.tensor.mixed_precision import in_float32
 from uopc.tensor.ops import formulas
 from uopc.tensor.ops.base import TensorBase
 from uopc.tensor.ops.promotion import float_type, sum_type
@@ -41,6 +42,7 @@ class ReduceOps(TensorBase):
         return self._check(self._wrap(count < 1), message)
 
     @either_spelling
+    @in_float32
     def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
         """The sums, in `dtype` if it is given. Narrow integers get 32 bits, or 64 if need be."""
         terms = symbolic.product([self.shape[each] for each in axes_of("sum", axis, self.shape)])
@@ -48,6 +50,7 @@ class ReduceOps(TensorBase):
         return x._reduce_axes("sum", Ops.ADD, axis, keepdim)
 
     @either_spelling
+    @in_float32
     def prod(
         self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
     ) -> Self:
@@ -79,6 +82,7 @@ class ReduceOps(TensorBase):
         return self._reduce(Ops.ADD, axes) / self._count(axes)
 
     @either_spelling
+    @in_float32
     def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
         """The averages."""
         axes = axes_of("mean", axis, self.shape)
@@ -105,11 +109,13 @@ class ReduceOps(TensorBase):
         )
 
     @either_spelling
+    @in_float32
     def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
         """The variances: the sum of squared deviations over (their count - `correction`)."""
         return self._variance("var", axis, keepdim, correction)._cast(float_type(self.dtype))
 
     @either_spelling
+    @in_float32
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
         """The standard deviations: the square roots of `var`."""
         variance = self._variance("std", axis, keepdim, correction)
@@ -150,6 +156,7 @@ class ReduceOps(TensorBase):
         return self._arg_reduce("argmin", Ops.MIN, axis, keepdim)
 
     @either_spelling
+    @in_float32
     def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
         """`log(sum(exp(self)))`, without overflow."""
         axes = axes_of("logsumexp", axis, self.shape)
@@ -157,6 +164,7 @@ class ReduceOps(TensorBase):
         return self._apply_float(build, lambda g, y, x: [g * (x - y).exp()])._without(axes, keepdim)
 
     @either_spelling
+    @in_float32
     def softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
         """`exp(self)`, scaled to sum to 1 along `axis`. It is cast to `dtype` first."""
         axes = axes_of("softmax", axis, self.shape)
@@ -164,11 +172,13 @@ class ReduceOps(TensorBase):
         return x._apply_float(build, lambda g, y, _: [y * (g - (g * y)._reduce(Ops.ADD, axes))])
 
     @either_spelling
+    @in_float32
     def softmin(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
         """`softmax` of `-self`."""
         return (-self._cast(float_type(self.dtype))).softmax(axis, dtype)
 
     @either_spelling
+    @in_float32
     def log_softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
         """The logarithm of `softmax`, without underflow."""
         axes = axes_of("log_softmax", axis, self.shape)
@@ -176,6 +186,7 @@ class ReduceOps(TensorBase):
         return x._apply_float(build, lambda g, y, _: [g - y.exp() * g._reduce(Ops.ADD, axes)])
 
     @either_spelling
+    @in_float32
     def normalize(self, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Self:
         """The values divided by their `p`-norm along `dim`, or by `eps` if that is larger."""
         x = self._to_float()

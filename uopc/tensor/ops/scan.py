@@ -13,6 +13,7 @@ from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
 from uopc.tensor.along_axis import narrow, positions
 from uopc.tensor.arguments import axis_of, either_spelling, replace_axis
+from uopc.tensor.mixed_precision import in_float32
 from uopc.tensor.ops.base import TensorBase
 from uopc.tensor.ops.promotion import float_type, sum_type
 from uopc.tensor.sizes import bits_to_count
@@ -61,6 +62,7 @@ def _one_step(x: UOp | TensorBase, axis: int) -> list[int]:
 
 class ScanOps(TensorBase):
     @either_spelling
+    @in_float32
     def cumsum(self, axis: int = 0) -> Self:
         """The running sums. Narrow integers get 32 bits, or 64 if need be."""
         terms = (self.shape or (1,))[axis_of("cumsum", axis, self.shape)]
@@ -68,6 +70,7 @@ class ScanOps(TensorBase):
         return wide._along_axis("cumsum", axis, lambda x, along: x._scan(Ops.ADD, along))
 
     @either_spelling
+    @in_float32
     def cumprod(self, axis: int) -> Self:
         """The running products."""
         return self._along_axis("cumprod", axis, lambda x, along: x._scan(Ops.MUL, along))
@@ -87,6 +90,7 @@ class ScanOps(TensorBase):
         return self._running("cummin", Ops.MIN, axis)
 
     @either_spelling
+    @in_float32
     def logcumsumexp(self, axis: int = 0) -> Self:
         """`log(cumsum(exp(self)))`, without overflow or underflow."""
 

@@ -1,0 +1,227 @@
+"""The operators that onnxruntime's quantiser writes, and the products that its optimiser fuses.
+
+Products run in integers. The others dequantise, work in float32 and quantise, all in one kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from uopc.dtype import DType
+from uopc.onnx.elements import element_for
+from uopc.onnx.ops import contrib_attention, norms, quantised, recurrent
+from uopc.onnx.ops.contrib import contrib_op, embed_layer_normalization, unless_unset
+from uopc.onnx.ops.conv_pool import average_pool, conv, geometry, window_op
+from uopc.onnx.ops.integer_products import by_column, by_row, matmul_integer, qlinear_conv
+from uopc.onnx.ops.linalg import gemm
+from uopc.onnx.ops.quantised import centred, dynamic_quantize_linear, saturated
+from uopc.onnx.ops.shapes import axis_in
+from uopc.onnx.registry import family, unless_among
+from uopc.tensor import Tensor
+
+_ACTIVATIONS: Mapping[str, Callable[..., Tensor]] = {
+    "": lambda x: x, "Relu": Tensor.relu, "Tanh": Tensor.tanh, "Sigmoid": Tensor.sigmoid,
+    "LeakyRelu": Tensor.leaky_relu, "Clip": Tensor.clamp, "HardSigmoid": Tensor.hardsigmoid,
+    "Elu": Tensor.elu, "Softplus": Tensor.softplus, "Softsign": Tensor.softsign,
+    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: x.elu(alpha) * gamma,
+    "ThresholdedRelu": lambda x, alpha=1.0: (x > alpha).where(x, 0),
+}  # fmt: skip
+_refuses_activation = unless_among(activation=_ACTIVATIONS)
+
+contrib_op("QuantizeLinear", typed_like=(2,))(quantised.quantize_linear)
+contrib_op("DequantizeLinear", typed_like=(1,))(quantised.dequantize_linear)
+
+
+def _real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    return centred(x, None if zero is None else by_column(zero)).float() * by_column(scale)
+
+
+def _quantised(y: Tensor, scale: Tensor | None, zero: Tensor | None, dtype: DType) -> Tensor:
+    if scale is None:
+        raise ValueError("the output's scale cannot be left out")
+    zero = None if zero is None else zero.reshape(())
+    return saturated(y / scale.reshape(()), zero, element_for(dtype))
+
+
+def _required(*inputs: Tensor | None) -> list[Tensor]:
+    """ONNX lets a required input follow an optional one, and Python does not."""
+    if any(x is None for x in inputs):
+        raise ValueError("a required input is left out")
+    return [x for x in inputs if x is not None]
+
+
+def _channels_first(function: Callable[[Tensor], Tensor], x: Tensor, are_last: int) -> Tensor:
+    if not are_last:
+        return function(x)
+    return function(x.permute(0, x.ndim - 1, *range(1, x.ndim - 1))).permute(
+        0, *range(2, x.ndim), 1
+    )
+
+
+@family({"QLinearAdd": Tensor.add, "QLinearMul": Tensor.mul}, domain="com.microsoft")
+def qlinear_binary(
+    function: Callable[[Tensor, Tensor], Tensor], a: Tensor, a_scale: Tensor,
+    a_zero: Tensor | None = None, b: Tensor | None = None, b_scale: Tensor | None = None,
+    b_zero: Tensor | None = None, y_scale: Tensor | None = None, y_zero: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    b, b_scale = _required(b, b_scale)
+    y = function(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    return _quantised(y, y_scale, y_zero, a.dtype)
+
+
+def _qlinear_unary(name: str, function: Callable[..., Tensor], **options: Any) -> None:
+    def operator(
+        x: Tensor, x_scale: Tensor, x_zero: Tensor | None = None, y_scale: Tensor | None = None,
+        y_zero: Tensor | None = None, **attributes: Any,
+    ) -> Tensor:  # fmt: skip
+        y = function(_real(x, x_scale, x_zero), **attributes)
+        return _quantised(y, y_scale, y_zero, x.dtype)
+
+    contrib_op(name, forwards_to=[function, *options.pop("forwards_to", ())], **options)(operator)
+
+
+def _leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return x.leaky_relu(alpha)
+
+
+def _softmax(x: Tensor, *, opset: int, axis: int = -1) -> Tensor:
+    softmax = norms.softmax if opset >= 13 else norms.flat_softmax
+    return softmax(Tensor.softmax, x, axis=axis)
+
+
+def _mean(x: Tensor, *, axes: Sequence[int], keepdims: int) -> Tensor:
+    return x.mean(tuple(axes) or None, bool(keepdims))
+
+
+def _global_pool(x: Tensor, *, channels_last: int = 0) -> Tensor:
+    return _channels_first(lambda x: x.mean(tuple(range(2, x.ndim)), True), x, channels_last)
+
+
+def _pool(x: Tensor, *, channels_last: int = 0, **window: Any) -> Tensor:
+    return _channels_first(lambda x: average_pool(x, **window), x, channels_last)
+
+
+_qlinear_unary("QLinearSigmoid", lambda x: x.sigmoid())
+_qlinear_unary("QLinearLeakyRelu", _leaky_relu)
+_qlinear_unary("QLinearSoftmax", _softmax)
+_qlinear_unary("QLinearReduceMean", _mean)
+_qlinear_unary("QLinearGlobalAveragePool", _global_pool)
+_qlinear_unary("QLinearAveragePool", _pool, forwards_to=[average_pool, geometry])
+
+
+@contrib_op("QLinearConcat", typed_like=(1,))
+def qlinear_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
+    if not triples or len(triples) % 3:
+        raise ValueError("expected a scale and a zero point after each input")
+    parts = [_real(*triples[first : first + 3]) for first in range(0, len(triples), 3)]
+    y = Tensor.cat(*parts, dim=axis_in(axis, parts[0].ndim))
+    return _quantised(y, y_scale, y_zero, y_zero.dtype)
+
+
+@contrib_op("QLinearWhere", typed_like=(1,))
+def qlinear_where(
+    condition: Tensor, a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor,
+    b_zero: Tensor, y_scale: Tensor, y_zero: Tensor,
+) -> Tensor:  # fmt: skip
+    y = condition.where(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    return _quantised(y, y_scale, y_zero, a.dtype)
+
+
+@window_op("QLinearConv", domain="com.microsoft", forwards_to=[conv, geometry])
+def qlinear_conv_in_any_layout(
+    x: Tensor, *others: Tensor, channels_last: int = 0, **window: Any
+) -> Tensor:
+    return _channels_first(lambda x: qlinear_conv(x, *others, **window), x, channels_last)
+
+
+@contrib_op("QGemm", typed_like=(8,))
+def qgemm(
+    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor,
+    c: Tensor | None = None, y_scale: Tensor | None = None, y_zero: Tensor | None = None, *,
+    alpha: float = 1.0, transA: int = 0, transB: int = 0,
+) -> Tensor:  # fmt: skip
+    total = matmul_integer(a.T if transA else a, b.T if transB else b, a_zero, b_zero)
+    y = (total if c is None else total + c).float() * (alpha * a_scale * by_column(b_scale))
+    return y if y_zero is None else _quantised(y, y_scale, y_zero, y_zero.dtype)
+
+
+@contrib_op("MatMulIntegerToFloat", typed_like=(2,))
+def matmul_integer_to_float(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None, bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    y = matmul_integer(a, b, a_zero, b_zero).float() * (by_row(a_scale) * by_column(b_scale))
+    return y if bias is None else y + bias
+
+
+@contrib_op("DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    levels, a_scale, a_zero = dynamic_quantize_linear(a)
+    return matmul_integer_to_float(levels, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@contrib_op(
+    "DynamicQuantizeLSTM", refuses=recurrent.refuses, forwards_to=[recurrent.lstm, recurrent.recur]
+)
+def dynamic_quantize_lstm(x: Tensor, w: Tensor, r: Tensor, *others: Tensor, **named: Any) -> Any:
+    """It keeps the activations in float32, which onnxruntime rounds at each step."""
+    *optional, w_scale, w_zero, r_scale, r_zero = others
+
+    def weight(levels: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        scale, zero = (each.reshape(levels.shape[0], 1, -1) for each in (scale, zero))
+        return (centred(levels, zero).float() * scale).transpose(1, 2)
+
+    w, r = weight(w, w_scale, w_zero), weight(r, r_scale, r_zero)
+    return recurrent.lstm(x, w, r, *optional, **named)
+
+
+@contrib_op("QEmbedLayerNormalization", typed_like=(None, 0))
+def quantised_embed_layer_normalization(
+    input_ids: Tensor, *others: Tensor, epsilon: float = 1e-12
+) -> tuple[Tensor, ...]:
+    segment_ids, tables, mask = others[0], others[1:6], others[6]
+    triples = zip(tables, others[7:12], others[12:], strict=True)
+    words, places, segments, gamma, beta = (
+        None if x is None else _real(x, *rest) for x, *rest in triples
+    )
+    tensors = words, places, segments, gamma, beta, mask
+    return embed_layer_normalization(input_ids, segment_ids, *tensors, epsilon=epsilon)
+
+
+@window_op(
+    "FusedConv", domain="com.microsoft", refuses=_refuses_activation, forwards_to=[conv, geometry]
+)
+def fused_conv(
+    x: Tensor, w: Tensor, bias: Tensor | None = None, added: Tensor | None = None, *,
+    activation: str = "", activation_params: Sequence[float] = (), **window: Any,
+) -> Tensor:  # fmt: skip
+    y = conv(x, w, bias, **window)
+    return _ACTIVATIONS[activation](y if added is None else y + added, *activation_params)
+
+
+@contrib_op("FusedGemm", refuses=_refuses_activation, forwards_to=[gemm])
+def fused_gemm(
+    a: Tensor, b: Tensor, c: Tensor | None = None, *, activation: str = "",
+    activation_alpha: float | None = None, activation_beta: float | None = None,
+    activation_gamma: float | None = None, **named: Any,
+) -> Tensor:  # fmt: skip
+    given = [x for x in (activation_alpha, activation_beta, activation_gamma) if x is not None]
+    return _ACTIVATIONS[activation](gemm(a, b, c, **named), *given)
+
+
+@contrib_op(
+    "QAttention",
+    refuses=unless_unset("do_rotary", "past_present_share_buffer"),
+    typed_like=(2,),
+    forwards_to=[contrib_attention.attend_to_projections],
+)
+def quantised_attention(
+    x: Tensor, weights: Tensor, bias: Tensor, x_scale: Tensor, weights_scale: Tensor,
+    mask_index: Tensor | None = None, x_zero: Tensor | None = None,
+    weights_zero: Tensor | None = None, past: Tensor | None = None, **named: Any,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    qkv = matmul_integer_to_float(x, weights, x_scale, weights_scale, x_zero, weights_zero, bias)
+    return contrib_attention.attend_to_projections(qkv, mask_index, past, **named)

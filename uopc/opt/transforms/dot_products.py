@@ -1,0 +1,135 @@
+"""The TC opt on a CPU: makes a contraction of narrow factors into one of 32-bit words.
+
+Each iteration of the chosen axis then takes a group of terms, and the FOLD's term is a DOT of two
+words. To every other opt, and to the heuristics, that is a GEMM like one in float32: a word is an
+element, a stage of words is packed with the groups interleaved, and lanes run along any axis.
+"""
+
+import functools
+
+from uopc.dtype import DType, dtypes, integer_type
+from uopc.ir import symbolic as sym
+from uopc.ir.contraction import contraction_in_kernel
+from uopc.ir.kernel import (
+    Kernel,
+    exact_stride,
+    load,
+    make_loops,
+    make_range,
+    own_guards,
+    own_ranges,
+    param,
+    trip_count,
+    volume,
+)
+from uopc.ir.narrow_products import WORD, DotMatch, match_dot
+from uopc.ir.ops import AxisType, Ops
+from uopc.ir.rewrite import substitute
+from uopc.ir.uop import UOp, toposort
+from uopc.opt.errors import OverLimit, WrongAxisType
+from uopc.opt.queries import has_guard_on, reads_block
+from uopc.target import Target
+
+
+def dot_for(fold: UOp, target: Target) -> DotMatch | None:
+    if contraction_in_kernel(fold) is None or fold.value.op is not Ops.MUL:
+        return None
+    if any(factor.op is not Ops.CAST or reads_block(factor) for factor in fold.value.src):
+        return None
+    return match_dot([factor.source.dtype for factor in fold.value.src], fold.dtype, target)
+
+
+def best_axis(fold: UOp) -> UOp:
+    """The one along which the most is loaded contiguously, and of those the innermost."""
+    loads = [node for node in toposort([fold.value]) if node.op is Ops.LOAD]
+
+    def contiguous_loads(rng: UOp) -> int:
+        return sum(volume(x.ranges) for x in loads if exact_stride(x.index, rng) == 1)
+
+    return max(reversed(own_ranges(fold)), key=contiguous_loads)
+
+
+def use_dot_instruction(kernel: Kernel, rng: UOp | None, target: Target) -> Kernel:
+    """Without an axis, it takes the first contraction that fits, along its best one."""
+    folds = kernel.blocks if rng is None else [kernel.owners[rng]]
+    fold = next((block for block in folds if dot_for(block, target)), None)
+    if fold is None or (match := dot_for(fold, target)) is None:
+        raise OverLimit("this CPU has no dot instruction for a sum of products in this kernel")
+    rng = best_axis(fold) if rng is None else rng
+    if rng.arg.type is not AxisType.REDUCE or rng.arg.ordered or has_guard_on(fold, [rng]):
+        raise WrongAxisType("a dot instruction needs an R axis that has no tail or mask")
+    trips = sym.ceildiv(trip_count(rng), match.group)
+    new = [] if trips == 1 else [make_range(rng.arg, trips)]
+    ranges = [x for old in own_ranges(fold) for x in (new if old is rng else [old])]
+    if not ranges:
+        raise WrongAxisType("the sum is no longer than one instruction")
+    groups = _Groups(rng, new[0] if new else sym.ZERO, match.group)
+    words = [groups.word(x.source, t) for x, t in zip(fold.value.src, match.types, strict=True)]
+    term = UOp(
+        Ops.DOT, fold.dtype, tuple(words[:: -1 if match.is_swapped else 1]), match.instruction
+    )
+    packed = fold.with_inputs((make_loops(ranges, own_guards(fold)), term))
+    (ast,) = substitute([kernel.ast], {fold: packed})
+    return Kernel(ast, tuple([x for old in kernel.order for x in (new if old is rng else [old])]))
+
+
+class _Groups:
+    """The axis `old`, as `counter` groups of `size` terms."""
+
+    def __init__(self, old: UOp, counter: UOp, size: int) -> None:
+        self._old, self._counter, self._size = old, counter, size
+        self._has_a_tail = sym.exact_quotient(trip_count(old), size) is None
+
+    def word(self, value: UOp, dtype: DType) -> UOp:
+        """A group of `value`'s elements as `dtype`, the first in the lowest bits."""
+        if value.dtype is dtype and (whole := self._load_of_group(value)) is not None:
+            return whole
+        bits = [
+            self._element(value, number).cast(dtype).bitcast(_unsigned(dtype.itemsize)).cast(WORD)
+            for number in range(self._size)
+        ]
+        shifted = [x << n * dtype.bitsize if n else x for n, x in enumerate(bits)]
+        return functools.reduce(lambda low, high: low | high, shifted)
+
+    def _load_of_group(self, node: UOp) -> UOp | None:
+        """One load in place of a group's, if its elements are adjacent and aligned."""
+        if node.op is not Ops.LOAD or self._has_a_tail or exact_stride(node.index, self._old) != 1:
+            return None
+        nbytes, buffer, gate = node.dtype.itemsize * self._size, node.buffer, node.gate
+        if (
+            nbytes > 8
+            or node.dtype is dtypes.bool
+            or (gate is not None and self._old in gate.ranges)
+        ):
+            return None
+        weights, offset = sym.terms(sym.sub(node.index, self._old))
+        if any(number % self._size for number in (offset, *weights.values())):
+            return None
+        terms = [(term, weight // self._size) for term, weight in weights.items()]
+        index = sym.weighted_sum([*terms, (self._counter, 1)], offset // self._size)
+        length = sym.as_dim(sym.floordiv(buffer.shape[0], self._size))
+        groups = param(buffer.arg.number, _unsigned(nbytes), length)
+        return load(groups, index, sym.TRUE if gate is None else gate)
+
+    def _element(self, value: UOp, number: int) -> UOp:
+        """Past the end of the axis it is 0, and loads nothing."""
+        position = sym.weighted_sum([(self._counter, self._size)], number)
+        is_inside = sym.less(position, trip_count(self._old)) if self._has_a_tail else sym.TRUE
+        done = {self._old: position}
+        for node in toposort([value], lambda node: node.src if self._old in node.ranges else ()):
+            if self._old not in node.ranges or node is self._old:
+                continue
+            src = tuple([done.get(source, source) for source in node.src])
+            if (whole := self._load_of_group(node)) is not None:
+                part = (whole >> number * node.dtype.bitsize).cast(_unsigned(node.dtype.itemsize))
+                done[node] = part.bitcast(node.dtype)
+            elif node.op is Ops.LOAD:
+                done[node] = load(src[0], src[1], sym.conjoin(is_inside, *src[2:]))
+            else:
+                done[node] = sym.SIMPLIFY.step(node.with_inputs(src))
+        element = done.get(value, value)
+        return element if is_inside is sym.TRUE else is_inside.where(element, 0)
+
+
+def _unsigned(nbytes: int) -> DType:
+    return integer_type(nbytes, signed=False)

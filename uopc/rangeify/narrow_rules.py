@@ -1,0 +1,86 @@
+"""Prepares contractions of narrow operands for a CPU's dot instructions.
+
+The widening moves to just before the product, so that whatever is stored stays narrow. An operand
+that kernels could not read as the instruction's words is first stored in a form that they can.
+"""
+
+import functools
+import math
+
+from uopc.dtype import DType, dtypes
+from uopc.ir import dag
+from uopc.ir import symbolic as sym
+from uopc.ir.contraction import Contraction, matmul_in_graph
+from uopc.ir.narrow_products import DotMatch, before_widening, holds, match_dot, moved
+from uopc.ir.ops import Ops
+from uopc.ir.panels import unbroadcast
+from uopc.ir.rewrite import Pattern, Rules
+from uopc.ir.uop import UOp
+from uopc.params.cpu import CPU
+from uopc.rangeify.prepare import PREPARE_FOR_CPU
+from uopc.target import Target
+
+_CHANNELS = 2  # A convolution's images have the axes (batch, group, channels, sizes...).
+
+
+@functools.cache
+def prepare_for(target: Target) -> Rules:
+    narrow = Rules("prepare")
+
+    @narrow.rule(Pattern(Ops.REDUCE, Pattern(Ops.MUL), name="reduction"))
+    def keep_operands_narrow(reduction: UOp) -> UOp | None:
+        return _with_narrow_operands(reduction, target)
+
+    return Rules("prepare", narrow, PREPARE_FOR_CPU)
+
+
+def _with_narrow_operands(reduction: UOp, target: Target) -> UOp | None:
+    terms = reduction.source
+    lhs, rhs = map(before_widening, terms.src)
+    if not (lhs and rhs and (lhs[1] or rhs[1]) and (matmul := matmul_in_graph(reduction))):
+        return None
+    counts = [sym.elements(tuple([terms.shape[n] for n in axes])) for axes in matmul.free_axes]
+    if min(counts) < CPU.min_packed_rows:  # Dot products read their operands as they lie.
+        return None
+    # Only one may take an extra pass: the image, or else the smaller.
+    stored = min((0, 1), key=lambda n: (not matmul.factors[n].is_windowed, counts[n]))
+    (array, steps), (other, its_steps) = (lhs, rhs)[stored], (lhs, rhs)[1 - stored]
+    first = next((n for n, x in enumerate(steps) if x.op in (Ops.WINDOW, Ops.EXPAND)), len(steps))
+    match = match_dot([lhs[0].dtype, rhs[0].dtype], terms.dtype, target, [stored])
+    if match is None or any(step.op is Ops.PAD for step in steps[first:]):
+        return None
+    array, offset = _converted(original := moved(array, steps[:first]), match.types[stored])
+    if matmul.is_convolution and not _sums_whole_words(matmul, array, steps, match):
+        return None
+    if any(step.op is Ops.WINDOW and step.shape[-1] != 1 for step in steps):
+        order = [*range(_CHANNELS), *range(_CHANNELS + 1, len(array.shape)), _CHANNELS]
+        array = dag.row_major(dag.permute(array, order))
+        array = dag.permute(array, [*map(order.index, range(len(order)))])
+    elif array is not original:
+        array = dag.contiguous(array)
+    factors = [moved(array, steps[first:]), moved(other, its_steps)]
+    first_factor, second_factor = (x.cast(terms.dtype) for x in factors[:: -1 if stored else 1])
+    total = dag.reduce(first_factor * second_factor, Ops.ADD, reduction.arg.axes)
+    if not offset:
+        return total
+    rest = unbroadcast(factors[1])
+    shape = [terms.shape[n] if n in matmul.summed else x for n, x in enumerate(rest.shape)]
+    sums = dag.reduce(dag.expand(rest, tuple(shape)).cast(terms.dtype), Ops.ADD, reduction.arg.axes)
+    return total - dag.expand(dag.contiguous(sums * offset), total.shape)
+
+
+def _converted(array: UOp, dtype: DType) -> tuple[UOp, int]:
+    """The array in that type, and the number that had to be added to its elements."""
+    if holds(dtype, array.dtype):
+        return array.cast(dtype), 0
+    return (array.bitcast(dtypes.uint8) ^ 128).bitcast(dtype), 128 if dtype.min == 0 else -128
+
+
+def _sums_whole_words(
+    matmul: Contraction[int], image: UOp, steps: list[UOp], match: DotMatch
+) -> bool:
+    """Whether it sums over the image's channels, as all but a weight's gradient do."""
+    taps = math.prod(sym.typical(step.shape[-1]) for step in steps if step.op is Ops.WINDOW)
+    depth = sym.elements(tuple([matmul.lhs.value.shape[axis] for axis in matmul.summed]))
+    channels = image.shape[_CHANNELS] if len(image.shape) > _CHANNELS else None
+    return isinstance(channels, int) and channels * taps == depth and channels % match.group == 0
