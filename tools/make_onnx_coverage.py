@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnx import defs
 
+import uopc.onnx.ops  # noqa: F401  Declares the operators.
 from uopc.graph.registry import _ops
 from uopc.onnx.loading.schemas import NEWEST_OPSET
 from uopc.onnx.registry import OPERATORS

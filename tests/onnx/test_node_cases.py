@@ -88,4 +88,5 @@ def test_node_cases_are_right_or_are_explained():
 
 
 def test_the_table_of_operators_is_current():
+    assert "Conv" in make_onnx_coverage.kinds()["`conv_pool`"]
     assert make_onnx_coverage.with_table(PAGE) == PAGE, "run: python -m tools.make_onnx_coverage"
