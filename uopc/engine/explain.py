@@ -75,10 +75,10 @@ def _plans(
         return
     signature = signature_of(targets, reachable([s.value for s in targets]), device)
     layout = lay_out(signature, target := target_of(device))
-    calls, schedules = list(layout.launches.values()), {}
-    for ast, kernel in {call.kernel.ast: call.kernel for call in calls}.items():
+    schedules = {}
+    for kernel in layout.kernels():
         scheduler = scheduled(kernel, target, opts := opts_for(kernel, target))
-        name = names.give(str(scheduler), ast.key.hex(), device, opts_text(scheduler))
+        name = names.give(str(scheduler), kernel.ast.key.hex(), device, opts_text(scheduler))
         chosen_by = opts_from(kernel, target, opts)
-        schedules[ast] = ScheduledKernel(name, kernel, target, opts, chosen_by)
+        schedules[kernel.ast] = ScheduledKernel(name, kernel, target, opts, chosen_by)
     yield PlanInfo(layout, schedules).at_call_site(signature)

@@ -132,7 +132,7 @@ def _is_worth_keeping(node: UOp, facts: _Frozen) -> bool:
         return True
     if node.op not in _STORABLE or node.dtype in (INDEX, VOID):
         return False
-    widens = node.op is Ops.CAST and node.source.dtype.itemsize < node.dtype.itemsize
+    widens = dag.is_widening(node)
     if widens and (node.dtype.is_int or is_panels(dag.peel(node.source, MOVEMENT)[0])):
         return False  # A dot instruction may take it narrow.
     if facts.work < _MIN_WORK and not (node.op is Ops.CONTIGUOUS and facts.sources):

@@ -19,7 +19,7 @@ from uopc.engine import plan_store
 from uopc.engine.counters import GlobalCounters
 from uopc.engine.executable import Executable
 from uopc.engine.locks import CLAIMS, run_unlocked, wait_for_memory
-from uopc.engine.observe.recorder import RECORDERS, note_span
+from uopc.engine.observe.recorder import is_observed, note_span
 from uopc.engine.plan_spec import Launch, PlanSpec
 from uopc.engine.signature import GraphSignature, PlanForm
 from uopc.engine.table import Table
@@ -58,7 +58,7 @@ class Plan:
             executable = Executable(spec, kernels, target, functions)
             if self.is_settled:
                 cache.write_json(key, spec.to_json())
-            if RECORDERS or settings.local.watched:
+            if is_observed():
                 from uopc.engine.observe.observer import PlanObserver
 
                 self._observers.append(PlanObserver(executable, layout, evaluate))
@@ -84,7 +84,7 @@ class Plan:
         """
         executable = self.executable
         table += self.sizes
-        if RECORDERS or settings.local.watched:
+        if is_observed():
             self._observer(signature).prepare(table, signature)
         else:
             executable.prepare(table)

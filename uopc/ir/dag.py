@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from uopc.dtype import INDEX, DType, Number, convert, dtypes, integer_type, to_bits
 from uopc.ir.ops import (
     MOVEMENT,
+    UNPADDED_MOVEMENT,
     Along,
     Check,
     Combine,
@@ -61,6 +62,20 @@ def peel(x: UOp, ops: Collection[Ops]) -> tuple[UOp, list[UOp]]:
         steps.append(x)
         x = x.source
     return x, steps[::-1]
+
+
+def is_widening(x: UOp) -> bool:
+    return x.op is Ops.CAST and x.source.dtype.itemsize < x.dtype.itemsize
+
+
+def is_filled_with(x: UOp, number: int, through: Collection[Ops] = UNPADDED_MOVEMENT) -> bool:
+    value, _ = peel(x, through)
+    return value.op is Ops.CONST and value.arg == number
+
+
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
+    return [*map(order.index, range(len(order)))]
 
 
 def view_steps(view: UOp) -> list[UOp]:
@@ -275,7 +290,7 @@ def undo_moves(x: UOp, steps: Sequence[UOp]) -> UOp:
         if step.op is Ops.RESHAPE:
             x = reshape(x, step.source.shape)
         else:
-            x = permute(x, [step.arg.order.index(i) for i in range(len(step.shape))])
+            x = permute(x, inverse_order(step.arg.order))
     return x
 
 

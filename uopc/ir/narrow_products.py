@@ -59,7 +59,7 @@ def match_dot(
 def before_widening(factor: UOp) -> tuple[UOp, list[UOp]] | None:
     """In a graph, the narrow array behind a factor, and the movements between the two."""
     wide, steps = dag.peel(factor, MOVEMENT)
-    if wide.op is not Ops.CAST or wide.source.dtype.itemsize >= wide.dtype.itemsize:
+    if not dag.is_widening(wide):
         return None
     for step in steps:
         is_zero = step.op is Ops.PAD and step.fill.op is Ops.CONST and step.fill.arg == 0

@@ -46,7 +46,7 @@ def in_panels(
     order = [names.index(name) for name in wanted if name in names]
     split = dag.reshape(matrix, tuple([sizes[name] for name in names]))
     panels = dag.contiguous(dag.distinct(dag.permute(split, order), _TAG))
-    return dag.reshape(dag.permute(panels, [*map(order.index, range(len(order)))]), shape)
+    return dag.reshape(dag.permute(panels, dag.inverse_order(order)), shape)
 
 
 def packed_operand(
@@ -70,7 +70,7 @@ def packed_operand(
     windows = [step for step in dag.peel(other.value, MOVEMENT)[1] if step.op is Ops.WINDOW]
     has_channels = 0 < sum(step.shape[-1] != 1 for step in windows) < len(summed)
     array, steps = dag.peel(matrix, UNPADDED_MOVEMENT)
-    if array.op is Ops.CAST and array.source.dtype.itemsize < array.dtype.itemsize:
+    if dag.is_widening(array):
         matrix = dag.apply_steps(array.source, steps)  # The kernel widens it as it loads.
     innermost, group = summed[0] if has_channels else None, 1
     if words is not None and not is_depthwise:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from uopc import settings
-from uopc.engine.observe.recorder import RECORDERS
+from uopc.engine.observe.recorder import is_observed
 from uopc.errors import GraphError
 from uopc.onnx import options, stored_model
 from uopc.onnx.interface import ModelMetadata as ModelMetadata
@@ -125,11 +125,11 @@ class InferenceSession:
         saved = self._saved_runs() if len(feeds) == len(self._interface.inputs) else None
         if saved is None:
             return self._runner.run(feeds, None)
-        is_observed = RECORDERS or settings.local.watched  # That takes the graph.
-        if is_observed or (arrays := saved.run(feeds)) is None:
+        needs_the_graph = is_observed()
+        if needs_the_graph or (arrays := saved.run(feeds)) is None:
             with self._lock:
                 arrays = None
-                if not is_observed and self._made_runner is None:
+                if not needs_the_graph and self._made_runner is None:
                     arrays = saved.run(feeds) or saved.run_from_the_cache(feeds)
                 if arrays is None and saved.is_complete:
                     return self._run_and_save(saved, feeds)

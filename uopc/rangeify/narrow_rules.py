@@ -55,7 +55,7 @@ def _with_narrow_operands(reduction: UOp, target: Target) -> UOp | None:
     if any(step.op is Ops.WINDOW and step.shape[-1] != 1 for step in steps):
         order = [*range(_CHANNELS), *range(_CHANNELS + 1, len(array.shape)), _CHANNELS]
         array = dag.row_major(dag.permute(array, order))
-        array = dag.permute(array, [*map(order.index, range(len(order)))])
+        array = dag.permute(array, dag.inverse_order(order))
     elif array is not original:
         array = dag.contiguous(array)
     factors = [moved(array, steps[first:]), moved(other, its_steps)]

@@ -74,7 +74,7 @@ def _is_cheaper_inside(node: UOp) -> bool:
         return True
     if node.op in ELEMENTWISE and not node.shape:
         return all(x.op in (Ops.CONST, Ops.VAR) or x.dtype is INDEX for x in node.src)
-    widens = node.op is Ops.CAST and node.dtype.itemsize > node.source.dtype.itemsize
+    widens = dag.is_widening(node)
     return widens or node.op in MOVEMENT - {Ops.PAD, Ops.UNWINDOW} or is_empty(node.shape)
 
 

@@ -7,7 +7,7 @@ from uopc.ir import dag
 from uopc.ir import symbolic as sym
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.kernel import widens_16_bit_float
-from uopc.ir.ops import MOVEMENT, PARTIAL_WRITES, UNPADDED_MOVEMENT, Ops
+from uopc.ir.ops import MOVEMENT, PARTIAL_WRITES, Ops
 from uopc.ir.rewrite import Pattern, Rules, any_, constant
 from uopc.ir.uop import Dim, UOp, is_empty, is_fixed, upper
 from uopc.params.fusion import CPU_FUSION, GPU_FUSION, FusionParams
@@ -19,7 +19,7 @@ rule = _COMMON.rule
 @rule(Pattern(Ops.MUL, any_("x"), any_("y"), name="product"))
 def drop_a_factor_of_one(product: UOp, x: UOp, y: UOp) -> UOp | None:
     for kept, other in (x, y), (y, x):
-        if _is_filled_with(other, 1):
+        if dag.is_filled_with(other, 1):
             return dag.expand(kept, product.shape)
     return None
 
@@ -42,16 +42,11 @@ def add_a_part_in_place(x: UOp, y: UOp) -> UOp | None:
         if total.shape != term.shape or not term.shape:
             return None
         base = dag.undo_moves(total, moves)
-        if part.op is Ops.UPDATE and _is_filled_with(part.base, 0):
+        if part.op is Ops.UPDATE and dag.is_filled_with(part.base, 0):
             return dag.apply_steps(dag.add_into(base, part.value, part.view), moves)
-        if part.op is Ops.SCATTER and part.arg.op is Ops.ADD and _is_filled_with(part.base, 0):
+        if part.op is Ops.SCATTER and part.arg.op is Ops.ADD and dag.is_filled_with(part.base, 0):
             return dag.apply_steps(part.with_inputs((base, *part.inputs[1:])), moves)
     return None
-
-
-def _is_filled_with(x: UOp, number: int) -> bool:
-    value, _ = dag.peel(x, UNPADDED_MOVEMENT)
-    return value.op is Ops.CONST and value.arg == number
 
 
 PREPARE_FOR_CPU, PREPARE_FOR_GPU = Rules("prepare", _COMMON), Rules("prepare", _COMMON)

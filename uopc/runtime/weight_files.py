@@ -98,9 +98,9 @@ def map_arrays(records: Sequence[StoredArray], writable: bool = False) -> list[S
     return memories
 
 
-def load(records: Sequence[StoredArray], writable: bool = False) -> list[StoredMemory] | None:
+def load(records: Sequence[StoredArray]) -> list[StoredMemory] | None:
     """The arrays, or None if any is missing or damaged."""
-    memories = map_arrays(records, writable)
+    memories = map_arrays(records)
     return memories if memories is not None and all(x.is_intact() for x in memories) else None
 
 

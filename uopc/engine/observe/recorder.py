@@ -35,6 +35,11 @@ class Recorder:
 RECORDERS: list[Recorder] = []  # Of the profiles that are open, in any thread.
 
 
+def is_observed() -> bool:
+    """Whether a profile, DEBUG, DUMP or FIND_NAN looks at this thread's runs."""
+    return bool(RECORDERS or settings.local.watched)
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For work that the user's program did not ask for. Hold `LOCK` around it."""

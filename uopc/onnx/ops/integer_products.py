@@ -37,8 +37,7 @@ def zero_like(x: AnyValue) -> Host:
 
 
 def _is_zero(x: Tensor) -> bool:
-    value, _ = dag.peel(x.uop, MOVEMENT | {Ops.CAST})
-    return value.op is Ops.CONST and value.arg == 0
+    return dag.is_filled_with(x.uop, 0, MOVEMENT | {Ops.CAST})
 
 
 def _as_bytes(x: Tensor, zero: Tensor | None, dtype: DType) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from uopc.dtype import dtypes
-from uopc.ir import symbolic
+from uopc.ir import dag, symbolic
 from uopc.ir.ops import Ops
 
 Part = Callable[..., Any]  # One input's gradient, from the result's, the result and the inputs.
@@ -82,7 +82,7 @@ def _product_of_the_others(x: Any, axes: tuple[int, ...]) -> Any:
     rows = moved._reshape((*moved.shape[:last], symbolic.product(moved.shape[last:])))
     before = rows._shifted(last, 1)._scan(Ops.MUL, last)
     after = rows._flip([last])._shifted(last, 1)._scan(Ops.MUL, last)._flip([last])
-    return (before * after)._reshape(moved.shape)._permute([*map(order.index, range(x.ndim))])
+    return (before * after)._reshape(moved.shape)._permute(dag.inverse_order(order))
 
 
 def of_scan(op: Ops, axis: int, grad: Any, out: Any, x: Any) -> Any:

@@ -10,7 +10,7 @@ from uopc.dtype import by_name
 from uopc.engine import plan_store
 from uopc.engine.backend import target_of
 from uopc.engine.locks import CLAIMS, LOCK, run_unlocked, wait_for_memory
-from uopc.engine.observe.recorder import RECORDERS
+from uopc.engine.observe.recorder import is_observed
 from uopc.engine.realize import prepare_to_overwrite, realize_with_the_lock
 from uopc.engine.saved_call import SavedCall
 from uopc.engine.storage import buffer
@@ -79,9 +79,8 @@ class stored_jit:
         if (kinds, now) not in self._calls:
             self._calls[kinds, now] = self._find(kinds)
         key, call = self._calls[kinds, now]
-        is_observed = RECORDERS or settings.local.watched or mode.trace is not None
         given = {variable.name: variable.bits for variable in variables}
-        if call is not None and not is_observed:
+        if call is not None and mode.trace is None and not is_observed():
             results = run_on_tensors(call, tensors, self._state, given)
             if results is not None:
                 return results

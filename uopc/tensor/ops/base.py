@@ -315,7 +315,7 @@ class TensorBase(Core):
             if move.op is Ops.RESHAPE:
                 grad = grad._reshape(shape)
             elif move.op is Ops.PERMUTE:
-                grad = grad._permute([*map(move.arg.order.index, range(len(shape)))])
+                grad = grad._permute(dag.inverse_order(move.arg.order))
             elif move.op is Ops.EXPAND:
                 grad = grad._sum_to(shape)
             elif move.op is Ops.WINDOW:

@@ -198,7 +198,7 @@ class IndexingOps(TensorBase):
         order, merged, axis, indices, shape = self._as_gather(arrays)
         values = self._value_to_write("setitem", value, shape)._reshape(indices.shape)
         permuted = merged._scatter(values, indices, axis)._reshape([self.shape[i] for i in order])
-        return permuted._permute([*map(order.index, range(self.ndim))])
+        return permuted._permute(dag.inverse_order(order))
 
     def _as_gather(self, arrays: list[_ArrayIndex]) -> _Gather[Self]:
         by_axis: dict[int, Any] = {}

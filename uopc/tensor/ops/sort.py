@@ -74,7 +74,7 @@ def _indices_by_rows(x: UOp, axis: int, descending: bool, find: Callable[[UOp], 
     order = [other for other in range(len(x.shape)) if other != axis] + [axis]
     key = dag.permute(~_sort_key(x) if descending else _sort_key(x), order)
     indices = find(key).cast(position_type(x.shape[axis]))
-    return dag.permute(indices, [order.index(other) for other in range(len(order))])
+    return dag.permute(indices, dag.inverse_order(order))
 
 
 def _radix_sorting_indices(x: UOp, axis: int, descending: bool) -> UOp:
