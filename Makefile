@@ -48,7 +48,8 @@ test-arm: test-arm-slice
 
 # Each of NEON's dot instructions.
 test-arm-slice: $(ARM)/python
-	UOPC_CACHE=$(ARM)/cache $(ARM)/python -m tests.codegen.dot_checks sdot udot usdot bfdot
+	UOPC_CACHE=$(ARM)/cache $(ARM)/python -m tests.codegen.dot_checks sdot udot usdot bfdot \
+		smmla ummla usmmla
 
 $(ARM)/python: tools/emulate_arm.sh | $(BIN)/pip
 	PYTHON=$(BIN)/python sh tools/emulate_arm.sh $(ARM)

@@ -117,7 +117,7 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
     models = {
         kind or "as stored": llm.load(options.model, quantize=kind)
-        for kind in (None, "int8", "int4")
+        for kind in (None, "int8", "w8a8", "int4")
     }
     # The language reference, as `help` shows it.
     text = "\n".join(topics[name] for name in sorted(topics))[: 16 * WINDOWS * WINDOW]

@@ -22,7 +22,11 @@ CACHE_LINE_BYTES, PAGE_BYTES = 64, 4 * KIB  # On every CPU that schedules are ma
 
 
 class DotInstruction(NamedTuple):
-    """Adds to each 32-bit lane the products of the narrow elements in that lane of two vectors."""
+    """Adds to each 32-bit lane the products of the narrow elements in that lane of two vectors.
+
+    A matrix instruction instead has two 64-bit words in each vector, and fills its four lanes with
+    the dot products of each word of the first and each of the second.
+    """
 
     name: str
     lhs: str  # The names of the two types. Floats add up in float32, and integers in int32.
@@ -30,10 +34,15 @@ class DotInstruction(NamedTuple):
     feature: str
     intrinsics: tuple[tuple[int, str], ...]  # LLVM's, for each number of lanes, the least first.
     accumulates: bool = True  # If not, an addition follows.
+    is_matrix: bool = False
 
 
 def _x86(template: str, most_lanes: int) -> tuple[tuple[int, str], ...]:
     return tuple([(n, f"x86.{template}.{32 * n}") for n in (4, 8, 16) if n <= most_lanes])
+
+
+def _mmla(name: str, lhs: str, rhs: str) -> DotInstruction:
+    return DotInstruction(name, lhs, rhs, "i8mm", _neon(name, "v4i32.v16i8"), is_matrix=True)
 
 
 def _neon(name: str, types: str) -> tuple[tuple[int, str], ...]:
@@ -53,6 +62,9 @@ _DOT_INSTRUCTIONS = (
     DotInstruction(
         "vdpbf16ps", "bfloat16", "bfloat16", "avx512bf16", _x86("avx512bf16.dpbf16ps", 16)
     ),
+    _mmla("smmla", "int8", "int8"),
+    _mmla("ummla", "uint8", "uint8"),
+    _mmla("usmmla", "uint8", "int8"),
     DotInstruction("sdot", "int8", "int8", "dotprod", _neon("sdot", "v4i32.v16i8")),
     DotInstruction("udot", "uint8", "uint8", "dotprod", _neon("udot", "v4i32.v16i8")),
     DotInstruction("usdot", "uint8", "int8", "i8mm", _neon("usdot", "v4i32.v16i8")),
@@ -174,6 +186,14 @@ def _arm_features(triple: str) -> list[str]:
         return ["+dotprod"]  # Every Mac has it.
     getauxval = ctypes.CDLL(None).getauxval
     return [f"+{x}" for x, (entry, bit) in ARM_CAPABILITIES.items() if getauxval(entry) >> bit & 1]
+
+
+def features_from_llvm(target: Target) -> str:
+    """Without those that `_arm_features` adds, which are not in the names of stored tunings."""
+    features = target.features
+    for name in reversed(ARM_CAPABILITIES):
+        features = f",{features}".removesuffix(f",+{name}")[1:]
+    return features
 
 
 def _read(path: Path) -> str:

@@ -11,7 +11,8 @@ from unittest import mock
 
 import numpy as np
 
-from uopc import Tensor, autocast, dtypes, jit, target
+from uopc import Tensor, autocast, dtypes, jit, target, tuning
+from uopc.opt import Opt, Scheduler
 from uopc.runtime.cpu import llvm
 
 rng = np.random.default_rng(0)
@@ -40,6 +41,21 @@ def check_matmuls(left, right):
     assert_same(a[0].matmul(b.T, dtype=wide), x[0] @ w.T)
     frozen = jit(lambda a: a.matmul(b.T, dtype=wide), varying={"a": {0: "rows"}})
     assert_same(frozen(a), x @ w.T)
+
+
+def check_schedules(left, right):
+    """With an odd row, tails, either operand in the lanes, or lanes along the sum."""
+    (a, _), (b, _) = operand(left, 7, 40), operand(right, 10, 40)
+    kernel = a.matmul(b.T, dtype=dtypes.int32).kernels()[-1]
+    for opts in (
+        [Opt.upcast(1, 8), Opt.upcast(0, 3), Opt.unroll(0, 2)],
+        [Opt.upcast(0, 4), Opt.upcast(1, 2)],
+        [Opt.lanes(2, 4)],
+    ):
+        scheduler = Scheduler(kernel)
+        for opt in Opt.tc(), *opts:
+            scheduler.apply_opt(opt)
+        assert tuning.measure(scheduler).correct, opts
 
 
 def check_a_convolution(left, right):
@@ -101,6 +117,8 @@ def main(expected):
             check_matmuls(left, right)
             check_a_convolution(left, right)
         check_gradients_and_attention()
+    if {"smmla", "vpdpbusd"}.intersection(expected):
+        check_schedules("uint8", "int8")
     for instruction in expected:
         assert re.search(rf"\s{instruction}\s", "".join(listings)), f"no {instruction}"
 

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.paths import ROOT
 from uopc import Tensor, dtypes, tuning
+from uopc.engine.autotune.location import Machine
 from uopc.opt import Opt, OverLimit, Scheduler, Target
 from uopc.runtime.cpu import llvm
 from uopc.target import dot_instructions
@@ -21,9 +22,9 @@ X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs x86 cod
 
 def own_instructions():
     """The first for each pair of types, less those for int16 where one for bytes comes first."""
-    first = {(x.lhs, x.rhs): x.name for x in reversed(dot_instructions(HOST))}
-    takes_bytes = any(lhs.endswith("8") for lhs, _ in first)
-    return [name for (lhs, _), name in first.items() if not (takes_bytes and lhs == "int16")]
+    first = {(x.lhs, x.rhs, x.is_matrix): x.name for x in reversed(dot_instructions(HOST))}
+    takes_bytes = any(lhs.endswith("8") for lhs, *_ in first)
+    return [name for (lhs, *_), name in first.items() if not (takes_bytes and lhs == "int16")]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,8 @@ def test_results_are_exact_and_the_instructions_are_used(isa, instructions, tmp_
         ("avx2", "avxvnni", ("int8", "int8"), "vpdpbusd"),
         ("avx512", "avx512bf16", ("bfloat16", "bfloat16"), "vdpbf16ps"),
         ("neon", "dotprod", ("int8", "int8"), "sdot"),
-        ("neon", "i8mm", ("uint8", "int8"), "usdot"),
+        ("neon", "i8mm", ("uint8", "int8"), "usmmla"),
+        ("neon", "i8mm", ("int8", "int8"), "smmla"),
         ("neon", "bf16", ("bfloat16", "bfloat16"), "bfdot"),
     ],
 )
@@ -78,3 +80,8 @@ def test_tc_needs_narrow_factors():
     (kernel,) = (Tensor.empty(8, 8) @ Tensor.empty(8, 8)).kernels()
     with pytest.raises(OverLimit, match="no dot instruction"):
         Scheduler(kernel).apply_opt(Opt.tc())
+
+
+def test_arms_own_features_leave_the_name_of_its_tunings_alone():
+    arm = Target.cpu("neon")
+    assert Machine.of(replace(arm, features=f"{arm.features},+dotprod,+bf16")) == Machine.of(arm)

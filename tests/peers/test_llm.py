@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from examples import finetune
+from tests.support import decoders
 from tests.support.vocabularies import KINDS, SPECIAL, scripted
 from uopc import Tensor, dtypes, llm, nn, no_grad
 from uopc.decode.sampling import token_weights
@@ -239,3 +241,31 @@ def test_a_fine_tuned_model_loads_in_transformers(tmp_path):
     assert words.decode(greedy(peer, ids, 3)) == " and the boats"
     assert words.chat_template == llm.load(tuned).tokenizer.chat_template
     assert_same_logits(llm.load(tuned), peer, [ids], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("scale_name", "block", "config"),
+    [
+        ("weight_scale_inv", (16, 8), {"quant_method": "fp8", "weight_block_size": [16, 8]}),
+        ("weight_scale", (1, 99), {"quant_method": "fbgemm_fp8"}),
+        ("weight_scale", (99, 99), {"format": "float-quantized"}),
+    ],
+)
+def test_a_checkpoint_of_eight_bit_floats(tmp_path, scale_name, block, config):
+    stored, plain = {}, {}
+    for name, array in decoders.WEIGHTS.items():
+        stored[name] = plain[name] = weight = torch.tensor(array)
+        if "proj" in name:
+            counts = [-(-size // each) for size, each in zip(weight.shape, block, strict=True)]
+            scale = 2.0 ** -(torch.arange(counts[0] * counts[1]) % 3 + 1).reshape(counts)
+            spread = torch.kron(scale, torch.ones(block))[: len(weight), : weight.shape[1]]
+            stored[name] = (weight / spread).to(torch.float8_e4m3fn)
+            plain[name] = stored[name].float() * spread
+            stored[name.replace("weight", scale_name)] = scale.squeeze() if block[0] > 16 else scale
+            stored[name.replace("weight", "input_scale")] = torch.ones(())
+    ids = Tensor([[3, 1, 39, 5]])
+    decoders.write(tmp_path, {name: x.numpy() for name, x in plain.items()})
+    expected = llm.load(tmp_path)(ids).numpy()
+    decoders.write(tmp_path, quantization_config=config)
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    np.testing.assert_allclose(llm.load(tmp_path)(ids).numpy(), expected, atol=1e-5)

@@ -23,6 +23,10 @@ def ints(*values):
     return np.array(values, np.int32)
 
 
+def levels(scale, zero):
+    return np.array(scale, "f"), np.array(zero, "B")
+
+
 def one_node(op, inputs, outputs=1, **attributes):
     """`outputs` is a count, or has a flag for each."""
     names = ["" if x is None else f"x{n}" for n, x in enumerate(inputs)]
@@ -121,6 +125,19 @@ CASES = [
     case("FastGelu", X, ROW),
     case("QuickGelu", X, alpha=1.3),
     case("FusedMatMul", X, normal(5, 2, 16), alpha=0.5, transB=1, transBatchB=1),
+    case("FusedGemm", X[0], normal(16, 5), normal(5), activation="LeakyRelu", activation_alpha=0.2),
+    case("FusedGemm", X[0], normal(5, 16), transB=1, activation="Selu", activation_alpha=1.5,
+         activation_gamma=2.0),
+    case("FusedConv", PAST[0], normal(3, 2, 1, 3), activation="Clip", activation_params=[-1., 0.5]),
+    case("QLinearWhere", X > 0, packed(16), *levels(0.1, 100), packed(3, 1), *levels(0.3, 7),
+         *levels(0.37, 50)),
+    case("QAttention", packed(2, 3, 16), (packed(16, 48) % 128 - 64).astype("b"), normal(48),
+         *np.array([0.01, 0.005], "f")[:, None], ints(3, 2), np.array(120, "B"), np.array(3, "b"),
+         num_heads=2),
+    case("QEmbedLayerNormalization", ints(*PLACES), ints(*PLACES % 2), packed(6, 16), packed(4, 16),
+         packed(2, 16), packed(16), packed(16), ints([1, 1, 0], [1, 0, 0]),
+         *(np.array(n / 100, "f") for n in range(1, 6)), *(np.array(n, "B") for n in range(90, 95)),
+         outputs=2),
 ]  # fmt: skip
 
 
@@ -137,3 +154,18 @@ def test_what_is_not_supported_is_refused_at_load():
     op, inputs, outputs, attributes = grouped(1, 4, (5, 5), k_quant_type="PER_TENSOR").values
     with pytest.raises(GraphError, match="a quantised cache is not supported: node 'only'"):
         onnx.InferenceSession(one_node(op, inputs, outputs, **attributes)[0])
+
+
+def test_a_fused_activation_needs_its_parameters():
+    model, feeds = one_node("FusedGemm", [X[0], normal(16, 5)], activation="LeakyRelu")
+    with pytest.raises(ValueError, match="'LeakyRelu' takes 1 parameters, and has 0"):
+        onnx.InferenceSession(model).run(None, feeds)
+
+
+def test_a_quantised_mean():
+    """onnxruntime has its schema, but no kernel."""
+    inputs = packed(2, 3, 5), *levels(0.1, 100), *levels(0.07, 120)
+    model, feeds = one_node("QLinearReduceMean", inputs, axes=[-1], keepdims=0)
+    expected = np.round((inputs[0] - 100.0).mean(-1) * 0.1 / 0.07 + 120).clip(0, 255)
+    (got,) = onnx.InferenceSession(model).run(None, feeds)
+    np.testing.assert_array_equal(got, expected.astype("B"), strict=True)

@@ -19,7 +19,6 @@ loads, stores and accumulation. Masks that fold to constants cost nothing.
 from __future__ import annotations
 
 import functools
-import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
@@ -121,10 +120,8 @@ class BlockLowering(LoopLowering):
         def body(scope: Scope, carried: Carried) -> Carried:
             self.lower_nested(fold, scope)
             states = _in_groups(carried, len(initial))
-            for part, (i, slot) in itertools.product(serial, enumerate(slots)):
-                at = slot | part
-                if (mask := self.mask(own_guards(fold), scope, at)).constant is not False:
-                    states[i] = self.accumulate(fold, states[i], mask, scope, at)
+            for part in serial if slots else ():
+                states = self.accumulate_all(fold, states, scope, [slot | part for slot in slots])
             return [member for state in states for member in state]
 
         partial_sums = is_float_sum(fold) and max_volume(loops) > max_sum_length(fold)
@@ -146,6 +143,16 @@ class BlockLowering(LoopLowering):
         if (combiner := combiner_of(fold)) is None:
             return [self.identity(fold, fold.arg.op)]
         return self.substituted(combiner.identity, [])
+
+    def accumulate_all(
+        self, fold: UOp, states: Sequence[State], scope: Scope, places: Sequence[Position]
+    ) -> list[State]:
+        """Adds to each state the term at its place."""
+        updated = list(states)
+        for n, at in enumerate(places):
+            if (mask := self.mask(own_guards(fold), scope, at)).constant is not False:
+                updated[n] = self.accumulate(fold, states[n], mask, scope, at)
+        return updated
 
     def accumulate(
         self, fold: UOp, state: State, mask: SsaValue, scope: Scope, at: Position

@@ -12,17 +12,17 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from uopc.dtype import INDEX, VOID, DType, dtypes
+from uopc.dtype import INDEX, VOID, dtypes
 from uopc.engine.rounding import is_float_sum
 from uopc.engine.signature import inputs_to_compute, reachable
 from uopc.engine.storage import buffer, nbytes_of
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
-from uopc.ir.contraction import matmul_in_graph
+from uopc.ir.contraction import Contraction, matmul_in_graph
 from uopc.ir.loop import iterations_read
-from uopc.ir.narrow_products import before_widening, match_dot
+from uopc.ir.narrow_products import DotMatch, before_widening, match_dot
 from uopc.ir.ops import ELEMENTARY, ELEMENTWISE, MOVEMENT, Ops
-from uopc.ir.panels import is_panels, packed_operand
+from uopc.ir.panels import innermost_summed, is_panels, packed_operand
 from uopc.ir.rewrite import substitute
 from uopc.ir.uop import UOp, is_fixed, toposort
 from uopc.params.cpu import CPU
@@ -157,21 +157,22 @@ def _packed_factors(
         sides = [side for side, factor in enumerate(terms.src) if factor in frozen]
         if not sides or (matmul := matmul_in_graph(node)) is None:
             continue
-        if (words := _word_type(terms, sides[0], target)) is None and not node.dtype.is_float:
+        if (dot := _dot_for(terms, matmul, sides[0], target)) is None and not node.dtype.is_float:
             continue
         (side,), other = sides, terms.src[1 - sides[0]]
         rows = sym.elements(tuple([terms.shape[axis] for axis in matmul.free_axes[1 - side]]))
         is_in_a_loop = bool(iterations_read(other))
         vectors = CPU.panel_vectors(rows) if is_in_a_loop else 2
         width = vectors * target.vector_bytes // max(node.dtype.itemsize, 4)
-        if (packed := packed_operand(matmul, side, width, words)) is None:
+        if (packed := packed_operand(matmul, side, width, dot)) is None:
             continue
         panels = dag.peel(packed, MOVEMENT | {Ops.CAST})[0]
         array, count = dag.peel(terms.src[side], MOVEMENT)[0], sym.elements(panels.shape)
-        most = frozen[terms.src[side]].source_bytes * (2 if words is dtypes.int16 else 1)
+        takes_int16 = dot is not None and dot.types[side] is dtypes.int16
+        most = frozen[terms.src[side]].source_bytes * (2 if takes_int16 else 1)
         most = max(most, _SMALL_BYTES) if most and rows >= CPU.min_widened_rows else most
         is_small = (
-            words is None
+            dot is None
             and count < CPU.min_frozen_packed_elements
             and (
                 matmul.free_axes[side] or not matmul.is_convolution  # Depthwise ones always gain.
@@ -190,9 +191,10 @@ def _packed_factors(
     return found
 
 
-def _word_type(terms: UOp, side: int, target: Target) -> DType | None:
-    """The type in which a dot instruction would take that factor, if one would."""
+def _dot_for(terms: UOp, matmul: Contraction[int], side: int, target: Target) -> DotMatch | None:
+    """The dot instruction that would multiply them, where the factor on that side is packed."""
     lhs, rhs = map(before_widening, terms.src)
-    types = [lhs[0].dtype, rhs[0].dtype] if lhs and rhs else []
-    match = match_dot(types, terms.dtype, target, [1 - side]) if types else None
-    return match.types[side] if match else None
+    if not (lhs and rhs):
+        return None
+    depth = terms.shape[innermost_summed(matmul, side)[0]]
+    return match_dot([lhs[0].dtype, rhs[0].dtype], terms.dtype, target, [1 - side], depth)

@@ -65,6 +65,12 @@ def contraction_in_kernel(block: UOp) -> Contraction[UOp] | None:
     return Contraction(lhs, rhs, frozenset(own_ranges(block)))
 
 
+def is_unpacked_from(value: UOp, load: UOp) -> bool:
+    """Whether each loaded element holds less than one of `value`'s, or the bits of several."""
+    has_fields = load.dtype.is_int and load.ranges < value.ranges
+    return has_fields or load.dtype.itemsize < value.dtype.itemsize
+
+
 def matmul_in_graph(node: UOp) -> Contraction[int] | None:
     """The contraction, if it is like a matmul: unlike a dot product, it uses elements again."""
     if node.op is not Ops.REDUCE or node.arg.op is not Ops.ADD:

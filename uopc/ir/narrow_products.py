@@ -1,8 +1,10 @@
 """Matches a contraction of narrow operands with one of a CPU's dot instructions.
 
 A graph widens both factors, and then multiplies. A dot instruction instead takes 32-bit *words*,
-each of which holds a *group* of consecutive terms.
+each of which holds a *group* of consecutive terms. A matrix instruction's words have 64 bits.
 """
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,10 +12,9 @@ from typing import NamedTuple
 from uopc.dtype import DType, by_name, dtypes
 from uopc.ir import dag
 from uopc.ir.ops import MOVEMENT, Ops
-from uopc.ir.uop import UOp
+from uopc.ir.uop import Dim, UOp
 from uopc.target import DotInstruction, Target, dot_instructions
 
-WORD = dtypes.uint32
 _OTHER_SIGN = {dtypes.int8: dtypes.uint8, dtypes.uint8: dtypes.int8}
 
 
@@ -23,8 +24,12 @@ class DotMatch(NamedTuple):
     is_swapped: bool  # Whether the first factor is the instruction's second operand.
 
     @property
+    def word(self) -> DType:
+        return dtypes.uint64 if self.instruction.is_matrix else dtypes.uint32
+
+    @property
     def group(self) -> int:
-        return WORD.itemsize // self.types[0].itemsize
+        return self.word.itemsize // self.types[0].itemsize
 
 
 def holds(wide: DType, narrow: DType) -> bool:
@@ -33,20 +38,23 @@ def holds(wide: DType, narrow: DType) -> bool:
 
 
 def match_dot(
-    types: Sequence[DType], accumulator: DType, target: Target, may_offset: Sequence[int] = ()
-) -> DotMatch | None:
+    types: Sequence[DType], accumulator: DType, target: Target, may_offset: Sequence[int] = (),
+    matrix_depth: Dim | None = None,
+) -> DotMatch | None:  # fmt: skip
     """The best instruction for factors of these types.
 
-    `may_offset` are those that could be shifted by 128, to the byte of the other sign.
+    `may_offset` are those that could be shifted by 128, to the byte of the other sign. If both
+    factors have several rows, `matrix_depth` is the length of the axis that the words run along.
     """
     if accumulator is not (dtypes.float32 if types[0].is_float else dtypes.int32):
         return None
     choices = [list(types)]
     for side in may_offset:
         choices.append([_OTHER_SIGN.get(x, x) if n == side else x for n, x in enumerate(types)])
-    found = []
+    found, is_matrix_product = [], isinstance(matrix_depth, int) and matrix_depth % 8 == 0
+    usable = [x for x in dot_instructions(target) if is_matrix_product or not x.is_matrix]
     for rank, given in enumerate(choices):
-        for instruction in dot_instructions(target):
+        for instruction in usable:
             lhs, rhs = by_name(instruction.lhs), by_name(instruction.rhs)
             for is_swapped, taken in enumerate([(lhs, rhs), (rhs, lhs)]):
                 if all(map(holds, taken, given)):
@@ -54,6 +62,12 @@ def match_dot(
                         (lhs.itemsize, rank, DotMatch(instruction, taken, bool(is_swapped)))
                     )
     return min(found, key=lambda each: each[:2])[2] if found else None
+
+
+def with_other_sign(array: UOp) -> tuple[UOp, int]:
+    """Bytes as those of the other sign, and the number that was added to each to make it fit."""
+    dtype = _OTHER_SIGN[array.dtype]
+    return (array.bitcast(dtypes.uint8) ^ 128).bitcast(dtype), -128 if dtype.min else 128
 
 
 def before_widening(factor: UOp) -> tuple[UOp, list[UOp]] | None:

@@ -6,10 +6,9 @@ the copy through a view with the operand's own shape, which fuses into the kerne
 
 from typing import Any
 
-from uopc.dtype import DType
 from uopc.ir import dag
 from uopc.ir.contraction import Contraction
-from uopc.ir.narrow_products import WORD
+from uopc.ir.narrow_products import DotMatch
 from uopc.ir.ops import MOVEMENT, UNPADDED_MOVEMENT, Ops
 from uopc.ir.symbolic import as_dim
 from uopc.ir.uop import Dim, UOp
@@ -50,11 +49,11 @@ def in_panels(
 
 
 def packed_operand(
-    matmul: Contraction[int], side: int, width: int, words: DType | None = None
+    matmul: Contraction[int], side: int, width: int, dot: DotMatch | None = None
 ) -> UOp | None:
     """The factor on that side, read from panels. None if it is already, or has no such axis.
 
-    `words` is the type in which a dot instruction takes it, if one does.
+    `dot` is the instruction that takes it, if one does.
     """
     weight, other = matmul.factors[side], matmul.factors[1 - side]
     matrix = unbroadcast(weight.value)
@@ -63,23 +62,31 @@ def packed_operand(
     is_depthwise = other.is_windowed and not matmul.free_axes[side]
     if len(columns := matmul.batch_axes if is_depthwise else matmul.free_axes[side]) != 1:
         return None
-    (axis,), summed = columns, sorted(matmul.summed)
+    (axis,) = columns
     if not isinstance(size := matrix.shape[axis], int) or (size % width and not is_depthwise):
         return None
-    # Images have their channels last, so a convolution's innermost loop runs over those.
-    windows = [step for step in dag.peel(other.value, MOVEMENT)[1] if step.op is Ops.WINDOW]
-    has_channels = 0 < sum(step.shape[-1] != 1 for step in windows) < len(summed)
     array, steps = dag.peel(matrix, UNPADDED_MOVEMENT)
     if dag.is_widening(array):
         matrix = dag.apply_steps(array.source, steps)  # The kernel widens it as it loads.
-    innermost, group = summed[0] if has_channels else None, 1
-    if words is not None and not is_depthwise:
-        innermost, group = summed[0 if has_channels else -1], WORD.itemsize // words.itemsize
+    summed, are_channels = innermost_summed(matmul, side)
+    innermost, group = summed if are_channels else None, 1
+    if dot is not None and not is_depthwise:
+        innermost, group = summed, dot.group
         if not isinstance(depth := matrix.shape[innermost], int) or depth % group:
             return None
-        matrix = matrix.cast(words)
+        matrix = matrix.cast(dot.types[side])
     packed = in_panels(matrix, axis, size if is_depthwise else width, innermost, group)
     return dag.expand(packed.cast(weight.value.dtype), weight.value.shape)
+
+
+def innermost_summed(matmul: Contraction[int], side: int) -> tuple[int, bool]:
+    """The axis of the sum's innermost loop, and whether it is an image's channels, which lie last.
+
+    `side` is that of the weight.
+    """
+    summed, steps = sorted(matmul.summed), dag.peel(matmul.factors[1 - side].value, MOVEMENT)[1]
+    windows = sum(step.op is Ops.WINDOW and step.shape[-1] != 1 for step in steps)
+    return (summed[0], True) if 0 < windows < len(summed) else (summed[-1], False)
 
 
 def unbroadcast(factor: UOp) -> UOp:

@@ -34,7 +34,7 @@ def _check_types(stage: str, node: UOp) -> None:
     elif node.op is Ops.BITCAST:
         _require(types[0].itemsize == node.dtype.itemsize, stage, node, "the widths must match")
     elif node.op is Ops.DOT:
-        _require(set(types) == {dtypes.uint32}, stage, node, "it takes words")
+        _require(set(types) in ({dtypes.uint32}, {dtypes.uint64}), stage, node, "it takes words")
     elif node.op not in _CONVERSIONS:
         _require(set(types) == {node.dtype}, stage, node, "the sources must have its type")
     if node.op in ELEMENTARY or node.op in (Ops.DIV, Ops.SQRT):

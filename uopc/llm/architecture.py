@@ -173,3 +173,12 @@ class Architecture:
         for number in range(self.config.num_layers):
             for occurrences in self.layer(number).values():
                 yield from (module for modules in occurrences for module in modules)
+
+    def norm_before(self, matrix: Module) -> Module | None:
+        """The norm whose output a layer's matrix multiplies, if there is one."""
+        for layer in map(self.layer, range(self.config.num_layers)):
+            norms = layer["LAYERNORM" if self.is_gpt2 else "RMSNORM"]
+            for op, (norm,) in zip(("LINEAR_QKV", "LINEAR"), norms, strict=True):
+                if matrix in layer[op][0]:
+                    return norm
+        return None

@@ -27,6 +27,7 @@ from uopc.llm.quantize import KINDS
 from uopc.llm.runner import Runner
 from uopc.llm.tokenizer import CORE_FILE, FILES, Tokenizer, files_to_save, stream_text, template_for
 from uopc.llm.weights import Weights
+from uopc.nn.loading import Loading
 from uopc.nn.state import safe_save
 from uopc.tensor import Tensor, custom_gradient, no_grad
 from uopc.util.json_files import read_json, write_document
@@ -53,6 +54,7 @@ def load(
     """Loads a model from a folder or from the hub. `ir`, if given, replaces the model's layers.
 
     Weights keep their dtype, unless `dtype` names another or `quantize` is "int8" or "int4".
+    "w8a8" is int8 with activations quantised too, which reads prompts faster.
     `capacity` is that of the KV cache, in tokens. By default it is up to the context window.
     """
     if ir is not None and not isinstance(ir, DecoderIR):
@@ -130,6 +132,17 @@ class Model:
     def _state_members(self) -> Iterable[tuple[str, Tensor]]:
         """Makes `nn.state` see the weights, and not the KV caches."""
         return self.weights.items()
+
+    def _members_to_load(self, loading: Loading) -> Iterable[tuple[str, Tensor]]:
+        """A state may have symmetric int4 weights, which then take the place of this model's."""
+        members = dict(self.weights)
+        for name, parts in self._current().weights.symmetric_int4_parts():
+            if loading.has(f"{name}.2") and not loading.has(f"{name}.3"):
+                members.pop(f"{name}.3", None)
+                members |= parts
+                loading.when_done.append(functools.partial(self.weights.update, parts))
+        loading.when_done.append(self._current)
+        return members.items()
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

@@ -96,7 +96,7 @@ class _GraphBuilder:
             "parts": [len(self._weights.parts_of(f"{m.name}.weight")) for m in matrices],
             "bias": matrices[0].has_bias,
             "transposed": matrices[0].is_transposed and not self._weights.is_quantized,
-        }
+        } | ({"rounds_inputs": True} if self._weights.rounds_inputs_of(matrices[0]) else {})
 
     def _norm(self, x: str, module: Module, name: str, **outputs: Any) -> None:
         op = "decoder.layer_norm" if module.has_bias else "decoder.rms_norm"

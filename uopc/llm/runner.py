@@ -41,6 +41,8 @@ class Runner:
         seen = self._seen
         if len(given) == len(seen) and all(given.get(key) is x for key, x in seen.items()):
             return self
+        if self.weights.adopt_symmetric_int4(given):
+            return self._rebuilt_with({}).updated(given)
         changed = [key for key in {**seen, **given} if given.get(key) is not seen.get(key)]
         given.update({k: Tensor(given[k]) for k in changed if isinstance(given.get(k), np.ndarray)})
         adopted = {key: given[key] for key in changed if self._accepts(key, given)}

@@ -1,13 +1,14 @@
 """Checks a checkpoint's weights against its config, and reads each when it is first needed."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from uopc.dtype import DType
 from uopc.llm.architecture import Architecture, Module
 from uopc.llm.checkpoint import Checkpoint
-from uopc.llm.mapped_weights import MappedWeights
-from uopc.llm.quantize import quantize
+from uopc.llm.mapped_weights import MappedWeights, Parts
+from uopc.llm.quantize import empty_symmetric_int4, quantize
 from uopc.nn.files import StoredTensor
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed
@@ -24,6 +25,10 @@ def _as_weight(tensor: Tensor) -> Tensor:
     """It owns its memory, and is no view: so is a mapped one."""
     tensor.realize().requires_grad = False
     return tensor
+
+
+def _is_like(x: object, like: Tensor) -> bool:
+    return isinstance(x, Tensor) and (x.shape, x.dtype) == (like.shape, like.dtype)
 
 
 class Weights:
@@ -102,6 +107,26 @@ class Weights:
             self._parts[name] = list(parts)
         return self._parts[name]
 
+    def symmetric_int4_parts(self) -> Iterator[tuple[str, Parts]]:
+        """Empty parts in that form, for each weight that a stored int4 model has in it."""
+        for name, module in self._modules.items() if self._quantization == "int4" else ():
+            is_a_table = module in (self.architecture.embedding, self.head)
+            if len(self._parts.get(name, ())) in (2, 4) and not is_a_table:
+                parts = enumerate(empty_symmetric_int4(*module.shape))
+                yield name, {f"{name}.{n}": part for n, part in parts}
+
+    def adopt_symmetric_int4(self, given: dict[str, Any]) -> bool:
+        """Takes the weights that `given` has in that form, and drops the parts left over."""
+        found = False
+        for name, parts in self.symmetric_int4_parts():
+            if all(_is_like(given.get(key), part) for key, part in parts.items()):
+                for key in self._parts[name][len(parts) :]:
+                    del self.tensors[key]
+                    given.pop(key, None)
+                self.tensors |= {key: _as_weight(given[key]) for key in parts}
+                self._parts[name], found = list(parts), True
+        return found
+
     def store(self) -> None:
         """Once all have been read, puts them in the cache for later processes."""
         if self._has_read_the_file and self._parts.keys() == self._modules.keys():
@@ -113,7 +138,15 @@ class Weights:
         tensor = self._scaled(name, tensor) if name in self._scales else tensor
         if self._quantization is None or tensor.ndim != 2 or module == self.architecture.positions:
             return {name: _as_weight(tensor.cast(self._dtype or tensor.dtype))}
-        # In int4, these two alone would cost as much accuracy as all the layers.
-        kind = "int8" if module in (self.architecture.embedding, self.head) else self._quantization
-        parts = quantize(tensor.T if module.is_transposed else tensor, kind)
+        # In int4, these would cost about as much accuracy as all the rest.
+        is_sensitive = module in (self.architecture.embedding, self.head) or "v_proj" in name
+        kind = "int8" if is_sensitive else self._quantization
+        # Inputs that a norm makes larger meet their weights' errors with more force.
+        norm = self.architecture.norm_before(module) if kind == "int4" else None
+        importance = self.stored[f"{norm.name}.weight"].read().float().square() if norm else None
+        parts = quantize(tensor.T if module.is_transposed else tensor, kind, importance)
         return {f"{name}.{n}": _as_weight(part.detach().clone()) for n, part in enumerate(parts)}
+
+    def rounds_inputs_of(self, module: Module) -> bool:
+        """Whether its activations are quantised. The head mostly gets one row, so gains nothing."""
+        return self._quantization == "w8a8" and module != self.head

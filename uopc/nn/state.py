@@ -2,11 +2,12 @@
 
 import inspect
 import types
-from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from uopc.errors import ShapeError
 from uopc.nn.files import safe_load, safe_metadata, safe_save
+from uopc.nn.loading import Loading
 from uopc.nn.optim.optimizers import unique
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.jit import jit
@@ -59,17 +60,17 @@ def get_state_dict(obj: Any, prefix: str = "", tensor_type: type = Tensor) -> di
 
 
 def _walk(
-    obj: Any, path: str, kind: type, enclosing: frozenset[int], saved: Container[str] | None = None
+    obj: Any, path: str, kind: type, enclosing: frozenset[int], loading: Loading | None = None
 ) -> Iterator[tuple[str, Any]]:
-    """`enclosing` has the ids on the path, to stop cycles. `saved` has the names being loaded."""
+    """`enclosing` has the ids on the path, to stop cycles."""
     if isinstance(obj, kind):
         yield path.strip("."), obj
     elif id(obj) not in enclosing:
         members: Iterable[tuple[Any, Any]] = _members(obj)
-        if saved is not None and hasattr(type(obj), "_members_to_load"):
-            members = obj._members_to_load(lambda name: path + name in saved)
+        if loading is not None and hasattr(type(obj), "_members_to_load"):
+            members = obj._members_to_load(loading._replace(path=path))
         for name, member in members:
-            yield from _walk(member, f"{path}{name}.", kind, enclosing | {id(obj)}, saved)
+            yield from _walk(member, f"{path}{name}.", kind, enclosing | {id(obj)}, loading)
 
 
 def get_parameters(obj: Any) -> list[Tensor]:
@@ -96,7 +97,8 @@ def load_state_dict(
     tensor that has several names needs only one. Other keys are ignored, and `consume` removes
     the used ones from `state_dict`. Loading prints nothing, whatever `verbose` is.
     """
-    targets = dict(_walk(model, "", Tensor, frozenset(), state_dict))
+    loading = Loading(state_dict, "", [])
+    targets = dict(_walk(model, "", Tensor, frozenset(), loading))
     names = [name for name in targets if name in state_dict]
     sources = {id(targets[name]): name for name in names}
     if strict and (missing := [name for name in targets if id(targets[name]) not in sources]):
@@ -116,6 +118,8 @@ def load_state_dict(
         pairs = [(targets[name], state_dict[name].clone()) for name in sources.values()]
         loaded = [x.assign(value.reshape(x.shape).cast(x.dtype)) for x, value in pairs]
     del pairs
+    for finish in loading.when_done:
+        finish()
     if consume and isinstance(state_dict, MutableMapping):
         for name in names:
             del state_dict[name]

@@ -106,6 +106,8 @@ class CpuParams:
     gemv_task_bytes: int = 1 << 20  # Few tasks keep the streams long.
     uneven_tasks_per_thread: int = 4  # With this many, the threads need not get equal numbers.
     gemv_prefetch_bytes: int = 2048  # Hardware prefetchers stop at a page's end, and start slowly.
+    group_product_vectors: int = 2  # For each row, where weights are quantised in groups.
+    max_unrolled_group: int = 16  # Terms of a group's product, over all rows.
 
     # The cost model that picks the lanes' axis in any other kernel (`vectorize.py`).
     elementary_work: int = 15  # Extra for exp, log and the like, which are polynomials.

@@ -43,6 +43,10 @@ class FusionParams:
     max_stored_bytes: int = 1 << 30  # A larger result of a matmul is staged at any cost,
     max_staged_depth: int = 256  # unless each element has more terms than this.
 
+    # Weights that are quantised in groups give a short integer product for each term of a sum.
+    max_group_depth: int = 128  # It is computed inside that sum,
+    max_group_rows: int = 4  # if it has too few rows to need a register tile.
+
     # Computing a value again for its late readers costs a pass over memory, so it needs all these.
     min_remat_graph_bytes: int = 96 << 20  # In the results of all the graph's reductions.
     min_remat_bytes: int = 1 << 20

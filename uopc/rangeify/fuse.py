@@ -197,6 +197,8 @@ class Fuser:
         in_output_loops = all(draft.is_outer(rng) and not rng.arg.ordered for rng in nest)
         alone = not draft.reductions and len(nest) == len(draft.ranges)
         covers = is_leaf_loop or nest == draft.ranges
+        if not in_output_loops and self._costs.is_a_group_product(node):
+            return ""
         if not in_output_loops:
             return "it has a matmul, which could not be tiled inside its reader's reduction"
         if not covers or not (

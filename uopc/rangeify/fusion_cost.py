@@ -117,6 +117,16 @@ class FusionCosts:
         lhs_value = peel(matmul.lhs.value, MOVEMENT)[0]
         return self.is_too_large_to_store(reduction) or self.is_too_large_to_store(lhs_value)
 
+    def is_a_group_product(self, reduction: UOp) -> bool:
+        """Whether it is a short integer matmul of a few rows, which can run inside another sum."""
+        if not reduction.dtype.is_int or (matmul := matmul_in_graph(reduction)) is None:
+            return False
+        depth, *free = (
+            math.prod(upper(reduction.source.shape[axis]) for axis in axes)
+            for axes in (matmul.summed, *matmul.free_axes)
+        )
+        return depth <= self._params.max_group_depth and min(free) <= self._params.max_group_rows
+
     def is_too_large_to_store(self, node: UOp) -> bool:
         """Whether it follows a thin matmul whose result is huge, or can grow with two sizes.
 
@@ -172,4 +182,6 @@ class FusionCosts:
             else:
                 return ()
         largest = max(sources, key=self.traffic, default=reduction)
-        return prologue if largest.dtype.itemsize < reduction.dtype.itemsize else ()
+        unpacked = elements(tuple([reduction.source.shape[axis] for axis in matmul.rhs.axes]))
+        packs_fields = largest.dtype.is_int and elements(largest.shape) < unpacked
+        return prologue if largest.dtype.itemsize < reduction.dtype.itemsize or packs_fields else ()

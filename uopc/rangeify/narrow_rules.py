@@ -7,11 +7,18 @@ that kernels could not read as the instruction's words is first stored in a form
 import functools
 import math
 
-from uopc.dtype import DType, dtypes
+from uopc.dtype import DType
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
 from uopc.ir.contraction import Contraction, matmul_in_graph
-from uopc.ir.narrow_products import DotMatch, before_widening, holds, match_dot, moved
+from uopc.ir.narrow_products import (
+    DotMatch,
+    before_widening,
+    holds,
+    match_dot,
+    moved,
+    with_other_sign,
+)
 from uopc.ir.ops import Ops
 from uopc.ir.panels import unbroadcast
 from uopc.ir.rewrite import Pattern, Rules
@@ -73,7 +80,8 @@ def _converted(array: UOp, dtype: DType) -> tuple[UOp, int]:
     """The array in that type, and the number that had to be added to its elements."""
     if holds(dtype, array.dtype):
         return array.cast(dtype), 0
-    return (array.bitcast(dtypes.uint8) ^ 128).bitcast(dtype), 128 if dtype.min == 0 else -128
+    flipped, offset = with_other_sign(array)
+    return flipped.cast(dtype), offset
 
 
 def _sums_whole_words(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from uopc.codegen.cpu.access import ALL_LANES, CpuAccess, vector_axis
+from uopc.codegen.cpu.access import ALL_LANES, vector_axis
+from uopc.codegen.cpu.dots import DotLowering
 from uopc.codegen.decompose import scan_op
 from uopc.codegen.loops import Bounds, Carried
 from uopc.codegen.lower import State, Write, own_unrolled
@@ -13,7 +14,7 @@ from uopc.codegen.scope import BlockResult, InMemory, Position, Scope, positions
 from uopc.codegen.ssa import SsaKernel, SsaOp, SsaValue
 from uopc.dtype import DType, dtypes
 from uopc.ir import symbolic as sym
-from uopc.ir.combiner import combiner_of, reduces_tuples, terms_of
+from uopc.ir.combiner import combiner_of, terms_of
 from uopc.ir.contraction import contraction_in_kernel
 from uopc.ir.kernel import Kernel, is_one_to_one, own_guards, own_ranges, size_of, volume
 from uopc.ir.ops import AxisType, Ops
@@ -23,7 +24,7 @@ from uopc.params.cpu import CPU
 from uopc.target import CACHE_LINE_BYTES
 
 
-class CpuLowering(CpuAccess):
+class CpuLowering(DotLowering):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._threaded = [rng for rng in kernel.order if rng.arg.type is AxisType.THREAD]
@@ -104,10 +105,6 @@ class CpuLowering(CpuAccess):
     def accumulate(
         self, fold: UOp, state: State, mask: SsaValue, scope: Scope, at: Position
     ) -> State:
-        if not reduces_tuples(fold) and fold.value.op is Ops.DOT:
-            x, y = (self.value(word, scope, at) for word in fold.value.src)
-            updated = self.emit.dot(fold.value.arg, state[0], x, y)
-            return [self.emit.alu(Ops.WHERE, mask, updated, *state)]
         if fold not in self._paired:
             return self._with_lanes(fold, super().accumulate(fold, state, mask, scope, at))
         emit, lanes = self.emit, 2 * self._lanes(fold)

@@ -222,7 +222,7 @@ class _LlvmRenderer:
     def _dot(self, value: SsaValue) -> str:
         (intrinsic, dtype), (*total, x, y) = value.arg, value.src
         element = "bfloat" if dtype is dtypes.bfloat16 else _element(dtype)
-        narrow = _vector(element, value.lanes * x.dtype.itemsize // dtype.itemsize)
+        narrow = _vector(element, x.lanes * x.dtype.itemsize // dtype.itemsize)
         arguments = [(_type(source), self._name(source)) for source in total]
         arguments += [(narrow, self._let(f"bitcast {self._typed(v)} to {narrow}")) for v in (x, y)]
         return self._call(_type(value), f"llvm.{intrinsic}", *arguments)

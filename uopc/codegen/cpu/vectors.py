@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 
 from uopc.codegen.ssa import Emitter, SsaOp, SsaValue
-from uopc.dtype import by_name, dtypes
+from uopc.dtype import dtypes
 from uopc.ir.ops import Ops
-from uopc.target import DotInstruction
 
 Merge = Callable[[list[SsaValue], list[SsaValue]], list[SsaValue]]
 CHUNK_BYTES = 16  # Every instruction set has cheap shuffles within each 128 bits of a register.
@@ -57,20 +56,8 @@ class VectorEmitter(Emitter):
             return self.extract(x if lanes[0] < x.lanes else y, lanes[0] % x.lanes)
         return self.pure(SsaOp.SHUFFLE, x.dtype, len(lanes), (x, y), tuple(lanes))
 
-    def dot(
-        self, instruction: DotInstruction, total: SsaValue, x: SsaValue, y: SsaValue
-    ) -> SsaValue:
-        """Unlike an operator, an intrinsic takes just one register, so this cuts the vectors up."""
-        lanes, widths = total.lanes, dict(instruction.intrinsics)
-        width = min((n for n in widths if n >= lanes), default=max(widths))
-        arg, parts = (widths[width], by_name(instruction.lhs)), []
-        for first in range(0, lanes, width):
-            picks = [min(lane, lanes - 1) for lane in range(first, first + width)]
-            whole = [self.broadcast(v, width) if v.lanes == 1 else v for v in (total, x, y)]
-            old, *words = [v if v.lanes == width else self.shuffle(v, picks) for v in whole]
-            operands = (old, *words) if instruction.accumulates else tuple(words)
-            part = self.pure(SsaOp.DOT, total.dtype, width, operands, arg)
-            parts.append(part if instruction.accumulates else self.alu(Ops.ADD, old, part))
+    def concatenate(self, parts: Sequence[SsaValue], lanes: int) -> SsaValue:
+        """The first `lanes` of equally long vectors, one after the other."""
         while len(parts) > 1:
             pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
             parts = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]

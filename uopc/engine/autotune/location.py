@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from uopc import settings
-from uopc.target import Target
+from uopc.target import Target, features_from_llvm
 
 generation = 0  # Bumped when this process changes a schedule, to invalidate the plans in memory.
 
@@ -24,7 +24,7 @@ class Machine(NamedTuple):
 
     @staticmethod
     def of(target: Target) -> Machine:
-        described = target.features + "tf32" * target.tf32
+        described = features_from_llvm(target) + "tf32" * target.tf32
         features = hashlib.blake2b(described.encode(), digest_size=4).hexdigest()
         return Machine(target.device, target.arch, features, target.threads)
 

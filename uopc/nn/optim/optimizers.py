@@ -6,7 +6,7 @@ Checkpoints name the state of such a *late* parameter by its index in the constr
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from uopc.dtype import DType, dtypes, promote, storage_type
 from uopc.errors import ArgumentError, DeviceError, GradientError, ShapeError
+from uopc.nn.loading import Loading
 from uopc.tensor import Tensor, no_grad
 from uopc.tensor.arguments import device_of, fixed
 from uopc.tensor.autograd.tape import one_origin
@@ -136,9 +137,9 @@ class Optimizer:
         }
         return (members | {name: x[:first] for name, x in lists.items()} | {"late": late}).items()
 
-    def _members_to_load(self, is_saved: Callable[[str], bool]) -> Iterable[tuple[str, Any]]:
+    def _members_to_load(self, loading: Loading) -> Iterable[tuple[str, Any]]:
         """What `load_state_dict` walks. The late parameters are those in the saved state."""
-        saved = [i for i in (*self._frozen, *self._late) if is_saved(f"late.{i}.params.0")]
+        saved = [i for i in (*self._frozen, *self._late) if loading.has(f"late.{i}.params.0")]
         self._unfreeze([index for index in saved if index in self._frozen])
         members = dict(self._state_members())
         late = {index: x for index, x in members["late"].items() if index in saved}

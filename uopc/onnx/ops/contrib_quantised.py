@@ -5,12 +5,13 @@ Products run in integers. The others dequantise, work in float32 and quantise, a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from uopc.dtype import DType
 from uopc.onnx.elements import element_for
 from uopc.onnx.ops import contrib_attention, norms, quantised, recurrent
+from uopc.onnx.ops.activations import IN_FUSED_PRODUCTS
 from uopc.onnx.ops.contrib import contrib_op, embed_layer_normalization, unless_unset
 from uopc.onnx.ops.conv_pool import average_pool, conv, geometry, window_op
 from uopc.onnx.ops.integer_products import by_column, by_row, matmul_integer, qlinear_conv
@@ -20,14 +21,7 @@ from uopc.onnx.ops.shapes import axis_in
 from uopc.onnx.registry import family, unless_among
 from uopc.tensor import Tensor
 
-_ACTIVATIONS: Mapping[str, Callable[..., Tensor]] = {
-    "": lambda x: x, "Relu": Tensor.relu, "Tanh": Tensor.tanh, "Sigmoid": Tensor.sigmoid,
-    "LeakyRelu": Tensor.leaky_relu, "Clip": Tensor.clamp, "HardSigmoid": Tensor.hardsigmoid,
-    "Elu": Tensor.elu, "Softplus": Tensor.softplus, "Softsign": Tensor.softsign,
-    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: x.elu(alpha) * gamma,
-    "ThresholdedRelu": lambda x, alpha=1.0: (x > alpha).where(x, 0),
-}  # fmt: skip
-_refuses_activation = unless_among(activation=_ACTIVATIONS)
+_refuses_activation = unless_among(activation=IN_FUSED_PRODUCTS)
 
 contrib_op("QuantizeLinear", typed_like=(2,))(quantised.quantize_linear)
 contrib_op("DequantizeLinear", typed_like=(1,))(quantised.dequantize_linear)
@@ -191,6 +185,14 @@ def quantised_embed_layer_normalization(
     return embed_layer_normalization(input_ids, segment_ids, *tensors, epsilon=epsilon)
 
 
+def _activated(x: Tensor, name: str, numbers: Sequence[float]) -> Tensor:
+    """onnxruntime has no defaults for the numbers here."""
+    function, defaults = IN_FUSED_PRODUCTS[name]
+    if len(numbers) != len(defaults):
+        raise ValueError(f"{name!r} takes {len(defaults)} parameters, and has {len(numbers)}")
+    return function(x, *numbers)
+
+
 @window_op(
     "FusedConv", domain="com.microsoft", refuses=_refuses_activation, forwards_to=[conv, geometry]
 )
@@ -199,7 +201,7 @@ def fused_conv(
     activation: str = "", activation_params: Sequence[float] = (), **window: Any,
 ) -> Tensor:  # fmt: skip
     y = conv(x, w, bias, **window)
-    return _ACTIVATIONS[activation](y if added is None else y + added, *activation_params)
+    return _activated(y if added is None else y + added, activation, activation_params)
 
 
 @contrib_op("FusedGemm", refuses=_refuses_activation, forwards_to=[gemm])
@@ -209,7 +211,7 @@ def fused_gemm(
     activation_gamma: float | None = None, **named: Any,
 ) -> Tensor:  # fmt: skip
     given = [x for x in (activation_alpha, activation_beta, activation_gamma) if x is not None]
-    return _ACTIVATIONS[activation](gemm(a, b, c, **named), *given)
+    return _activated(gemm(a, b, c, **named), activation, given)
 
 
 @contrib_op(

@@ -13,6 +13,7 @@ import numpy as np
 
 from uopc.dtype import DType, dtypes
 from uopc.ir import dag
+from uopc.ir.narrow_products import with_other_sign
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.symbolic import as_dim
 from uopc.onnx.elements import element_for
@@ -45,7 +46,8 @@ def _as_bytes(x: Tensor, zero: Tensor | None, dtype: DType) -> tuple[Tensor, Ten
     zero = Tensor(0, dtype=dtypes.int32) if zero is None else zero.int()
     if x.dtype is dtype:
         return x, zero
-    return (x.bitcast(dtypes.uint8) ^ 128).bitcast(dtype), zero + (-128 if dtype.min else 128)
+    flipped, offset = with_other_sign(x.uop)
+    return x._wrap(flipped), zero + offset
 
 
 def _activation_type() -> DType:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from uopc.nn.recurrent import masked_step
+from uopc.onnx.ops.activations import IN_RECURRENT_LAYERS
 from uopc.onnx.registry import op, unless_among
 from uopc.onnx.values import require_rank, require_shape
 from uopc.tensor import Tensor
@@ -16,20 +17,7 @@ from uopc.tensor.subgraphs import scan
 Activation = Callable[[Tensor], Tensor]
 States = Sequence[Tensor]
 
-# Each function, and the defaults of its alpha and beta if it takes them.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
-    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "elu": (Tensor.elu, (1.0,)),
-    "hardsigmoid": (Tensor.hardsigmoid, (0.2, 0.5)),
-    "leakyrelu": (Tensor.leaky_relu, (0.01,)),
-    "relu": (Tensor.relu, ()),
-    "scaledtanh": (lambda x, alpha, beta: (x * beta).tanh() * alpha, (1.0, 1.0)),
-    "sigmoid": (Tensor.sigmoid, ()),
-    "softplus": (Tensor.softplus, ()),
-    "softsign": (Tensor.softsign, ()),
-    "tanh": (Tensor.tanh, ()),
-    "thresholdedrelu": (lambda x, alpha: (x > alpha).where(x, 0), (1.0,)),
-}
+_ACTIVATIONS = {name.lower(): each for name, each in IN_RECURRENT_LAYERS.items()}
 _refuses_choices = unless_among(
     direction=("forward", "reverse", "bidirectional"), layout=(0, 1), activations=_ACTIVATIONS
 )

@@ -29,6 +29,7 @@ from uopc.opt.builder import ScheduleBuilder, ids, opt_by_id
 from uopc.opt.cpu.actions import proposals as proposals
 from uopc.opt.cpu.code_size import estimate_code_size
 from uopc.opt.cpu.gemm import schedule_chain, schedule_gemm
+from uopc.opt.cpu.gemv import has_group_products
 from uopc.opt.cpu.register_tile import RegisterTile, best_tile, distinct_tiles, gemm_operands
 from uopc.opt.cpu.vectorize import schedule_untiled, vectorize_nested
 from uopc.opt.errors import OptError, OverLimit
@@ -44,7 +45,7 @@ _UNROLL_LIMITS = (None, 32, 16, 8, 4, 2)  # Tried in order, until the code fits 
 
 def schedule(kernel: Kernel, target: Target) -> Scheduler:
     start = _with_dot_instructions(Scheduler(kernel, target))
-    gemms = _gemms(start.ast)
+    gemms = [] if has_group_products(start.ast) else _gemms(start.ast)
     tile = best_tile(start.ast, max(gemms, key=iterations), target) if gemms else None
     return _within_code_budget(start, tile, OverLimit)
 
@@ -65,7 +66,7 @@ def _with_dot_instructions(scheduler: Scheduler) -> Scheduler:
 
 def _is_worth_assembling(kernel: Kernel, fold: UOp, target: Target) -> bool:
     operands = gemm_operands(kernel, fold)
-    if not any(operand.is_assembled for operand in operands):
+    if not any(operand.value.op is Ops.OR for operand in operands):  # One part for each term.
         return True
     if (tile := best_tile(kernel, fold, target)) is None:
         return False

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 from uopc.dtype import dtypes
 from uopc.ir.combiner import reduces_tuples
-from uopc.ir.contraction import contraction_in_kernel
+from uopc.ir.contraction import contraction_in_kernel, is_unpacked_from
 from uopc.ir.kernel import (
     Kernel,
     body_of,
@@ -47,7 +47,7 @@ class TileOperand(NamedTuple):
     @property
     def is_widened(self) -> bool:
         """Whether it is converted from a narrower type, such as bf16 or quantised weights."""
-        is_narrow = self.load is not None and self.load.dtype.itemsize < self.value.dtype.itemsize
+        is_narrow = self.load is not None and is_unpacked_from(self.value, self.load)
         return is_narrow and self.value.dtype.is_float
 
     @property
@@ -148,7 +148,7 @@ def gemm_operands(kernel: Kernel, block: UOp) -> list[TileOperand]:
 
 def _supplies(load: UOp, value: UOp, block: UOp) -> bool:
     """Whether each loaded element gives one element of `value`, or several that it packs."""
-    if load.dtype.itemsize < value.dtype.itemsize:
+    if is_unpacked_from(value, load):
         return value.ranges - load.ranges <= set(own_ranges(block))
     return load.ranges == value.ranges
 
@@ -187,14 +187,18 @@ def _tiles_along(
     moving += elements * CPU.far_apart_cycles * broadcast.is_far_apart
     moving += elements * CPU.assembly_cycles * broadcast.is_assembled
     slowdown = 1 + CPU.scalar_convert_penalty * broadcast.is_widened
+    takes_row_pairs = block.value.op is Ops.DOT and block.value.arg.is_matrix
     guarding = 1 + CPU.guarded_lanes_penalty * (axis in guarded)
 
     for vectors in _VECTORS_PER_ROW:
         # Registers hold the accumulators, one row of the vector operand and one broadcast.
-        max_rows = min((target.vector_registers - vectors - 1) // vectors, CPU.max_tile_rows)
+        operands = (vectors + 1) * (2 if takes_row_pairs else 1)  # Its words are twice as wide.
+        max_rows = min((target.vector_registers - operands) // vectors, CPU.max_tile_rows)
         is_wide = vectors * width > CPU.max_transposed_lanes
         transposing = CPU.transpose_cycles * (1 + CPU.wide_result_penalty * is_wide)
         for rows in _row_choices(broadcast, max_rows):
+            if takes_row_pairs and math.prod(n for _, n in rows) % 2:
+                continue
             row_axes = [rng for rng, _ in rows]
             lines = _lines_per_iteration(broadcast, rows)
             lines += vectors * target.vector_bytes / CACHE_LINE_BYTES

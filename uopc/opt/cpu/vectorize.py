@@ -24,7 +24,7 @@ from uopc.ir.opts import OptOps
 from uopc.ir.symbolic import next_power_of_2
 from uopc.ir.uop import UOp
 from uopc.opt.builder import ScheduleBuilder, ids
-from uopc.opt.cpu.gemv import tile_dot_products
+from uopc.opt.cpu.gemv import has_group_products, schedule_group_products, tile_dot_products
 from uopc.opt.cpu.register_tile import gemm_operands
 from uopc.opt.cpu.threads import growth
 from uopc.opt.queries import (
@@ -41,6 +41,8 @@ from uopc.target import CACHE_LINE_BYTES
 
 def schedule_untiled(builder: ScheduleBuilder) -> None:
     kernel, target = builder.kernel, builder.target
+    if has_group_products(kernel) and schedule_group_products(builder):
+        return
     parallel = _vectorize(builder)
     if target.threads > 1:
         work = sum(_work(b) * iterations(b) for b in kernel.blocks) * growth(kernel)

@@ -1,7 +1,7 @@
 """A CPU's `TargetTransforms`: packing operands into scratch memory, and the limits of a CPU."""
 
 from uopc.ir import symbolic as sym
-from uopc.ir.contraction import contraction_in_kernel
+from uopc.ir.contraction import contraction_in_kernel, is_unpacked_from
 from uopc.ir.gpu_layout import THREAD_BLOCK_AXES
 from uopc.ir.kernel import (
     Kernel,
@@ -96,8 +96,7 @@ def _widened_factor(kernel: Kernel, access: UOp) -> UOp | None:
         for factor in contraction.factors:
             if access not in toposort([factor.value]) or reads_block(factor.value):
                 continue
-            is_widened = access.dtype.itemsize < factor.value.dtype.itemsize
-            is_widened |= block.value.op is Ops.DOT
+            is_widened = is_unpacked_from(factor.value, access) or block.value.op is Ops.DOT
             if is_widened and factor.axes - access.ranges <= contraction.summed:
                 return factor.value
     return None

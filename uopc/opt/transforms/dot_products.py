@@ -1,4 +1,4 @@
-"""The TC opt on a CPU: makes a contraction of narrow factors into one of 32-bit words.
+"""The TC opt on a CPU: makes a contraction of narrow factors into one of words.
 
 Each iteration of the chosen axis then takes a group of terms, and the FOLD's term is a DOT of two
 words. To every other opt, and to the heuristics, that is a GEMM like one in float32: a word is an
@@ -6,6 +6,9 @@ element, a stage of words is packed with the groups interleaved, and lanes run a
 """
 
 import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from uopc.dtype import DType, dtypes, integer_type
 from uopc.ir import symbolic as sym
@@ -22,7 +25,7 @@ from uopc.ir.kernel import (
     trip_count,
     volume,
 )
-from uopc.ir.narrow_products import WORD, DotMatch, match_dot
+from uopc.ir.narrow_products import DotMatch, match_dot
 from uopc.ir.ops import AxisType, Ops
 from uopc.ir.rewrite import substitute
 from uopc.ir.uop import UOp, toposort
@@ -31,12 +34,15 @@ from uopc.opt.queries import has_guard_on, reads_block
 from uopc.target import Target
 
 
-def dot_for(fold: UOp, target: Target) -> DotMatch | None:
-    if contraction_in_kernel(fold) is None or fold.value.op is not Ops.MUL:
+def dot_for(fold: UOp, target: Target, rng: UOp | None = None) -> DotMatch | None:
+    """`rng` is the axis along which terms are grouped, once that is known."""
+    if (found := contraction_in_kernel(fold)) is None or fold.value.op is not Ops.MUL:
         return None
     if any(factor.op is not Ops.CAST or reads_block(factor) for factor in fold.value.src):
         return None
-    return match_dot([factor.source.dtype for factor in fold.value.src], fold.dtype, target)
+    depth = sym.as_dim(trip_count(rng)) if rng is not None and all(found.free_axes) else None
+    types = [factor.source.dtype for factor in fold.value.src]
+    return match_dot(types, fold.dtype, target, matrix_depth=depth)
 
 
 def best_axis(fold: UOp) -> UOp:
@@ -53,9 +59,9 @@ def use_dot_instruction(kernel: Kernel, rng: UOp | None, target: Target) -> Kern
     """Without an axis, it takes the first contraction that fits, along its best one."""
     folds = kernel.blocks if rng is None else [kernel.owners[rng]]
     fold = next((block for block in folds if dot_for(block, target)), None)
-    if fold is None or (match := dot_for(fold, target)) is None:
+    rng = best_axis(fold) if rng is None and fold is not None else rng
+    if fold is None or rng is None or (match := dot_for(fold, target, rng)) is None:
         raise OverLimit("this CPU has no dot instruction for a sum of products in this kernel")
-    rng = best_axis(fold) if rng is None else rng
     if rng.arg.type is not AxisType.REDUCE or rng.arg.ordered or has_guard_on(fold, [rng]):
         raise WrongAxisType("a dot instruction needs an R axis that has no tail or mask")
     trips = sym.ceildiv(trip_count(rng), match.group)
@@ -63,7 +69,7 @@ def use_dot_instruction(kernel: Kernel, rng: UOp | None, target: Target) -> Kern
     ranges = [x for old in own_ranges(fold) for x in (new if old is rng else [old])]
     if not ranges:
         raise WrongAxisType("the sum is no longer than one instruction")
-    groups = _Groups(rng, new[0] if new else sym.ZERO, match.group)
+    groups = _Groups(rng, new[0] if new else sym.ZERO, match)
     words = [groups.word(x.source, t) for x, t in zip(fold.value.src, match.types, strict=True)]
     term = UOp(
         Ops.DOT, fold.dtype, tuple(words[:: -1 if match.is_swapped else 1]), match.instruction
@@ -74,20 +80,25 @@ def use_dot_instruction(kernel: Kernel, rng: UOp | None, target: Target) -> Kern
 
 
 class _Groups:
-    """The axis `old`, as `counter` groups of `size` terms."""
+    """The axis `old`, as `counter` groups of terms."""
 
-    def __init__(self, old: UOp, counter: UOp, size: int) -> None:
-        self._old, self._counter, self._size = old, counter, size
-        self._has_a_tail = sym.exact_quotient(trip_count(old), size) is None
+    def __init__(self, old: UOp, counter: UOp, match: DotMatch) -> None:
+        self._old, self._counter, self._size, self._word = old, counter, match.group, match.word
+        self._has_a_tail = sym.exact_quotient(trip_count(old), match.group) is None
 
     def word(self, value: UOp, dtype: DType) -> UOp:
         """A group of `value`'s elements as `dtype`, the first in the lowest bits."""
         if value.dtype is dtype and (whole := self._load_of_group(value)) is not None:
             return whole
         bits = [
-            self._element(value, number).cast(dtype).bitcast(_unsigned(dtype.itemsize)).cast(WORD)
+            self._element(value, number)
+            .cast(dtype)
+            .bitcast(_unsigned(dtype.itemsize))
+            .cast(self._word)
             for number in range(self._size)
         ]
+        if (unpacked := _unpacked_together(bits, dtype.bitsize)) is not None:
+            return unpacked
         shifted = [x << n * dtype.bitsize if n else x for n, x in enumerate(bits)]
         return functools.reduce(lambda low, high: low | high, shifted)
 
@@ -129,6 +140,58 @@ class _Groups:
                 done[node] = sym.SIMPLIFY.step(node.with_inputs(src))
         element = done.get(value, value)
         return element if is_inside is sym.TRUE else is_inside.where(element, 0)
+
+
+class _BitField(NamedTuple):
+    """`(source >> shift) & mask`."""
+
+    source: UOp
+    shift: int
+    mask: int
+
+
+def _known(node: UOp) -> int | None:
+    """The value of a constant integer, such as a position that has been cast and scaled."""
+    if node.op is Ops.CONST:
+        return node.arg if isinstance(node.arg, int) else None
+    if node.op not in (Ops.CAST, Ops.MUL) or not node.dtype.is_int:
+        return None
+    factors = [number for number in map(_known, node.src) if number is not None]
+    fits = node.dtype.min <= math.prod(factors) <= node.dtype.max
+    return math.prod(factors) if fits and len(factors) == len(node.src) else None
+
+
+def _bit_field(node: UOp) -> _BitField:
+    whole = _BitField(node, 0, (1 << node.dtype.bitsize) - 1)
+    if node.op not in (Ops.CAST, Ops.BITCAST, Ops.AND, Ops.SHR):
+        return whole
+    if not (node.dtype.is_int and (operand := node.src[0]).dtype.is_int):
+        return whole
+    source, shift, mask = _bit_field(operand)
+    may_be_negative = operand.dtype.min < 0 and mask >> operand.dtype.bitsize - 1
+    if node.op in (Ops.CAST, Ops.BITCAST):
+        extends_sign = may_be_negative and node.dtype.bitsize > operand.dtype.bitsize
+        return whole if extends_sign else _BitField(source, shift, mask & whole.mask)
+    if (number := _known(node.rhs)) is None:
+        return whole
+    if node.op is Ops.AND:
+        return _BitField(source, shift, mask & number)
+    is_logical = not may_be_negative and 0 <= number < node.dtype.bitsize
+    return _BitField(source, shift + number, mask >> number) if is_logical else whole
+
+
+def _unpacked_together(elements: Sequence[UOp], spacing: int) -> UOp | None:
+    """Their word by one shift and one mask, if they are bit fields that lie so far apart."""
+    fields = [_bit_field(element) for element in elements]
+    source, shift, _ = fields[0]
+    if source.dtype.itemsize != elements[0].dtype.itemsize or any(
+        field.source is not source or field.shift != shift + n * spacing
+        for n, field in enumerate(fields)
+    ):
+        return None
+    word = source.bitcast(elements[0].dtype)
+    mask = sum(field.mask << n * spacing for n, field in enumerate(fields))
+    return (word >> shift if shift else word) & mask
 
 
 def _unsigned(nbytes: int) -> DType:

@@ -112,6 +112,8 @@ def _initialise(foreign: bool = False) -> None:
 def _machine(triple: str, cpu: str, features: str) -> Any:
     _initialise(foreign=triple != llvm.get_process_triple())
     target = llvm.Target.from_triple(triple)
+    if triple.startswith("x86"):  # Or LLVM splits vpdpwssd in two, for a latency that tiles hide.
+        features = ",".join(filter(None, [features, "+fast-dpwssd"]))
     return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
 
 
