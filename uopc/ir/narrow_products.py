@@ -7,7 +7,7 @@ each of which holds a *group* of consecutive terms. A matrix instruction's words
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from uopc.dtype import DType, by_name, dtypes
 from uopc.ir import dag
@@ -16,6 +16,7 @@ from uopc.ir.uop import Dim, UOp
 from uopc.target import DotInstruction, Target, dot_instructions
 
 _OTHER_SIGN = {dtypes.int8: dtypes.uint8, dtypes.uint8: dtypes.int8}
+Widened: TypeAlias = tuple[UOp, list[UOp]]
 
 
 class DotMatch(NamedTuple):
@@ -70,7 +71,7 @@ def with_other_sign(array: UOp) -> tuple[UOp, int]:
     return (array.bitcast(dtypes.uint8) ^ 128).bitcast(dtype), -128 if dtype.min else 128
 
 
-def before_widening(factor: UOp) -> tuple[UOp, list[UOp]] | None:
+def before_widening(factor: UOp) -> Widened | None:
     """In a graph, the narrow array behind a factor, and the movements between the two."""
     wide, steps = dag.peel(factor, MOVEMENT)
     if not dag.is_widening(wide):

@@ -163,7 +163,7 @@ class FusionCosts:
         A CPU packs that operand into panels anyway, and computes them on the way.
         """
         matmul, fewest = matmul_in_graph(reduction), self._params.min_packed_columns
-        if fewest is None or not matmul or not reduction.dtype.is_float or matmul.is_convolution:
+        if fewest is None or not matmul or matmul.is_convolution:
             return ()
         columns = [reduction.source.shape[axis] for axis in matmul.rhs.axes - matmul.lhs.axes]
         if elements(tuple(columns)) < fewest:

@@ -13,14 +13,15 @@ from uopc.ir import symbolic as sym
 from uopc.ir.contraction import Contraction, matmul_in_graph
 from uopc.ir.narrow_products import (
     DotMatch,
+    Widened,
     before_widening,
     holds,
     match_dot,
     moved,
     with_other_sign,
 )
-from uopc.ir.ops import Ops
-from uopc.ir.panels import unbroadcast
+from uopc.ir.ops import MOVEMENT, Ops
+from uopc.ir.panels import is_panels, unbroadcast
 from uopc.ir.rewrite import Pattern, Rules
 from uopc.ir.uop import UOp
 from uopc.params.cpu import CPU
@@ -51,6 +52,10 @@ def _with_narrow_operands(reduction: UOp, target: Target) -> UOp | None:
         return None
     # Only one may take an extra pass: the image, or else the smaller.
     stored = min((0, 1), key=lambda n: (not matmul.factors[n].is_windowed, counts[n]))
+    is_inline = not (stored or matmul.is_convolution) and _right_changes_sign(
+        lhs, rhs, terms, target
+    )
+    stored = 1 if is_inline else stored
     (array, steps), (other, its_steps) = (lhs, rhs)[stored], (lhs, rhs)[1 - stored]
     first = next((n for n, x in enumerate(steps) if x.op in (Ops.WINDOW, Ops.EXPAND)), len(steps))
     match = match_dot([lhs[0].dtype, rhs[0].dtype], terms.dtype, target, [stored])
@@ -63,7 +68,7 @@ def _with_narrow_operands(reduction: UOp, target: Target) -> UOp | None:
         order = [*range(_CHANNELS), *range(_CHANNELS + 1, len(array.shape)), _CHANNELS]
         array = dag.row_major(dag.permute(array, order))
         array = dag.permute(array, dag.inverse_order(order))
-    elif array is not original:
+    elif array is not original and not is_inline:
         array = dag.contiguous(array)
     factors = [moved(array, steps[first:]), moved(other, its_steps)]
     first_factor, second_factor = (x.cast(terms.dtype) for x in factors[:: -1 if stored else 1])
@@ -74,6 +79,16 @@ def _with_narrow_operands(reduction: UOp, target: Target) -> UOp | None:
     shape = [terms.shape[n] if n in matmul.summed else x for n, x in enumerate(rest.shape)]
     sums = dag.reduce(dag.expand(rest, tuple(shape)).cast(terms.dtype), Ops.ADD, reduction.arg.axes)
     return total - dag.expand(dag.contiguous(sums * offset), total.shape)
+
+
+def _right_changes_sign(lhs: Widened, rhs: Widened, terms: UOp, target: Target) -> bool:
+    """If one operand must, the larger right one can do so for free, while a kernel packs it.
+
+    The sums that make up for the change are then over the smaller.
+    """
+    match = match_dot([lhs[0].dtype, rhs[0].dtype], terms.dtype, target, [1])
+    is_packed = is_panels(dag.peel(rhs[0], MOVEMENT)[0])
+    return bool(match and not is_packed and not holds(match.types[1], rhs[0].dtype))
 
 
 def _converted(array: UOp, dtype: DType) -> tuple[UOp, int]:

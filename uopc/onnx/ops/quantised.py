@@ -17,6 +17,8 @@ from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed, replace_axis
 
 _BLOCK = 32  # The elements in a block of each GGUF format that is supported.
+# Adding it rounds a float32 to a whole number, which is then the low bits in two's complement.
+_ROUNDER = 1.5 * 2**23
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _TWICE_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
@@ -35,9 +37,14 @@ def per_element(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Te
 
 
 def saturated(x: Tensor, zero: Tensor | None, element: int) -> Tensor:
-    rounded = x._widened().round()
+    x, dtype, (low, high) = x._widened(), dtype_of(element), int_range(element)
+    if x.dtype is not dtypes.float32 or dtype.itemsize > 2:
+        return (x.round() if zero is None else x.round() + zero).clamp(low, high).cast(dtype)
+    # This takes half the instructions, which bound a convolution with few channels.
+    rounded = x + x._const(_ROUNDER)
     rounded = rounded if zero is None else rounded + zero
-    return rounded.clamp(*int_range(element)).cast(dtype_of(element))
+    rounded = rounded.clamp(x._const(_ROUNDER + low), x._const(_ROUNDER + high))
+    return rounded.bitcast(dtypes.int32).cast(dtype)
 
 
 @op("QuantizeLinear", symbolic=True)

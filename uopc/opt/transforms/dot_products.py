@@ -6,9 +6,6 @@ element, a stage of words is packed with the groups interleaved, and lanes run a
 """
 
 import functools
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from uopc.dtype import DType, dtypes, integer_type
 from uopc.ir import symbolic as sym
@@ -31,6 +28,7 @@ from uopc.ir.rewrite import substitute
 from uopc.ir.uop import UOp, toposort
 from uopc.opt.errors import OverLimit, WrongAxisType
 from uopc.opt.queries import has_guard_on, reads_block
+from uopc.opt.transforms.bit_fields import unpacked_together
 from uopc.target import Target
 
 
@@ -97,7 +95,7 @@ class _Groups:
             .cast(self._word)
             for number in range(self._size)
         ]
-        if (unpacked := _unpacked_together(bits, dtype.bitsize)) is not None:
+        if (unpacked := unpacked_together(bits, dtype.bitsize)) is not None:
             return unpacked
         shifted = [x << n * dtype.bitsize if n else x for n, x in enumerate(bits)]
         return functools.reduce(lambda low, high: low | high, shifted)
@@ -140,58 +138,6 @@ class _Groups:
                 done[node] = sym.SIMPLIFY.step(node.with_inputs(src))
         element = done.get(value, value)
         return element if is_inside is sym.TRUE else is_inside.where(element, 0)
-
-
-class _BitField(NamedTuple):
-    """`(source >> shift) & mask`."""
-
-    source: UOp
-    shift: int
-    mask: int
-
-
-def _known(node: UOp) -> int | None:
-    """The value of a constant integer, such as a position that has been cast and scaled."""
-    if node.op is Ops.CONST:
-        return node.arg if isinstance(node.arg, int) else None
-    if node.op not in (Ops.CAST, Ops.MUL) or not node.dtype.is_int:
-        return None
-    factors = [number for number in map(_known, node.src) if number is not None]
-    fits = node.dtype.min <= math.prod(factors) <= node.dtype.max
-    return math.prod(factors) if fits and len(factors) == len(node.src) else None
-
-
-def _bit_field(node: UOp) -> _BitField:
-    whole = _BitField(node, 0, (1 << node.dtype.bitsize) - 1)
-    if node.op not in (Ops.CAST, Ops.BITCAST, Ops.AND, Ops.SHR):
-        return whole
-    if not (node.dtype.is_int and (operand := node.src[0]).dtype.is_int):
-        return whole
-    source, shift, mask = _bit_field(operand)
-    may_be_negative = operand.dtype.min < 0 and mask >> operand.dtype.bitsize - 1
-    if node.op in (Ops.CAST, Ops.BITCAST):
-        extends_sign = may_be_negative and node.dtype.bitsize > operand.dtype.bitsize
-        return whole if extends_sign else _BitField(source, shift, mask & whole.mask)
-    if (number := _known(node.rhs)) is None:
-        return whole
-    if node.op is Ops.AND:
-        return _BitField(source, shift, mask & number)
-    is_logical = not may_be_negative and 0 <= number < node.dtype.bitsize
-    return _BitField(source, shift + number, mask >> number) if is_logical else whole
-
-
-def _unpacked_together(elements: Sequence[UOp], spacing: int) -> UOp | None:
-    """Their word by one shift and one mask, if they are bit fields that lie so far apart."""
-    fields = [_bit_field(element) for element in elements]
-    source, shift, _ = fields[0]
-    if source.dtype.itemsize != elements[0].dtype.itemsize or any(
-        field.source is not source or field.shift != shift + n * spacing
-        for n, field in enumerate(fields)
-    ):
-        return None
-    word = source.bitcast(elements[0].dtype)
-    mask = sum(field.mask << n * spacing for n, field in enumerate(fields))
-    return (word >> shift if shift else word) & mask
 
 
 def _unsigned(nbytes: int) -> DType:
