@@ -11,7 +11,10 @@ from uopc.engine.autotune import database, tune, validate
 from uopc.engine.autotune.client import WorkerMeasurer, is_this_machine
 from uopc.engine.backend import target_of
 from uopc.engine.compile import build, scheduled, source_of
+from uopc.engine.observe.records import KernelRecord
+from uopc.engine.observe.scheduled_kernel import BY_RECORD
 from uopc.errors import CompileError
+from uopc.ir.choices import Choice, Decision
 from uopc.ir.kernel import Kernel
 from uopc.opt.heuristics import actions
 from uopc.opt.replay import follows_from_opts, warn_of_other_changes
@@ -19,14 +22,19 @@ from uopc.opt.scheduler import Scheduler
 from uopc.opt.search.beam import beam
 from uopc.opt.search.features import features
 from uopc.opt.search.model import CostModel, LearnedModel
+from uopc.opt.search.plans import PlanSearch, PlanStrategy, PlanTrial
 from uopc.opt.search.session import Measurement, Search, SearchResult, Strategy, Trial
 from uopc.target import Target
 from uopc.util.warn import warn
 
 __all__ = [
+    "Choice",
     "CostModel",
+    "Decision",
     "LearnedModel",
     "Measurement",
+    "PlanSearch",
+    "PlanTrial",
     "Search",
     "SearchResult",
     "Strategy",
@@ -42,6 +50,7 @@ __all__ = [
     "measure",
     "pin",
     "save_kernel",
+    "scheduler_of",
     "search",
     "source",
     "unpin",
@@ -52,6 +61,15 @@ __all__ = [
 def heuristic(kernel: Kernel, target: Target | None = None) -> Scheduler:
     """The schedule that a kernel gets without search. The default target is that of DEV."""
     return scheduled(_unscheduled("heuristic", kernel), _or_default(target), None)
+
+
+def scheduler_of(row: KernelRecord) -> Scheduler:
+    """The schedule that ran, for a row of `profile.kernels` or of an explanation's."""
+    if not isinstance(row, KernelRecord):
+        raise TypeError(f"scheduler_of: expected a row of a profile, got {type(row).__name__}")
+    if (kernel := BY_RECORD.get(row)) is None:
+        raise ValueError(f"scheduler_of: the row of {row.name} was not recorded in this process")
+    return kernel.scheduler.copy()
 
 
 def source(scheduler: Scheduler) -> str:
@@ -114,11 +132,14 @@ def beam_search(
 @contextlib.contextmanager
 def using(
     strategy: Strategy | None = None, *, model: CostModel | None = None,
-    log: str | os.PathLike[str] | None = None,
+    log: str | os.PathLike[str] | None = None, plan_strategy: PlanStrategy | None = None,
 ) -> Iterator[None]:  # fmt: skip
-    """Makes BEAM use this strategy or cost model, and appends every trial to `log`."""
+    """Makes BEAM use this strategy or cost model, and appends every trial to `log`.
+
+    `plan_strategy` is a function of a `PlanSearch`, which looks for a plan's choices.
+    """
     # What is left out stays as an enclosing block set it.
-    pairs = zip((strategy, model, log), tune.plugins.get(), strict=True)
+    pairs = zip((strategy, model, log, plan_strategy), tune.plugins.get(), strict=True)
     chosen: list[Any] = [outer if given is None else given for given, outer in pairs]
     token = tune.plugins.set(tune.Plugins(*chosen))
     try:

@@ -2,6 +2,7 @@
 
 As a script it takes the instructions that must have been used. With "vdpbf16ps" it runs that one's
 definition, written out in plain IR, so that any x86 CPU with AVX2 can check the code around it.
+With "{vex}", the mark of AVX-VNNI's forms, it runs their kernels on AVX-512's forms.
 """
 
 import re
@@ -97,6 +98,10 @@ def main(expected):
     host, compile_object, listings = target._host(), llvm.compile_object, []
     with_bfloat16 = replace(host, features=f"{host.features},+avx512bf16")
 
+    avx2 = target.Target.cpu("avx2")
+    with_avxvnni = replace(avx2, arch="alderlake", features=f"{avx2.features},+avxvnni")
+    pretended = {"vdpbf16ps": with_bfloat16, "{vex}": with_avxvnni}.get(expected[0], host)
+
     def compile_and_list(source, machine):
         if machine.features == with_bfloat16.features:
             listings.append(llvm.assembly(source, replace(machine, arch="znver4", features="")))
@@ -105,12 +110,12 @@ def main(expected):
             definitions = map(definition_of_vdpbf16ps, (4, 8, 16))
             return compile_object("\n".join([source, *definitions]), host)
         listings.append(llvm.assembly(source, machine))
-        return compile_object(source, machine)
+        return compile_object(source, host if machine.arch == "alderlake" else machine)
 
     emulates = "vdpbf16ps" in expected
     with (
         mock.patch.object(llvm, "compile_object", compile_and_list),
-        mock.patch.object(target, "_host", return_value=with_bfloat16 if emulates else host),
+        mock.patch.object(target, "_host", return_value=pretended),
         mock.patch("uopc.engine.compile_pool._MAX_HELPERS", 0),
     ):
         for left, right in PAIRS[-1:] if emulates else PAIRS:
@@ -120,7 +125,7 @@ def main(expected):
     if {"smmla", "vpdpbusd"}.intersection(expected):
         check_schedules("uint8", "int8")
     for instruction in expected:
-        assert re.search(rf"\s{instruction}\s", "".join(listings)), f"no {instruction}"
+        assert re.search(rf"\s{re.escape(instruction)}\s", "".join(listings)), f"no {instruction}"
 
 
 if __name__ == "__main__":

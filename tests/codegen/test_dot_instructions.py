@@ -11,12 +11,13 @@ import pytest
 from tests.support.paths import ROOT
 from uopc import Tensor, dtypes, tuning
 from uopc.engine.autotune.location import Machine
+from uopc.ir.dot_instructions import dot_instructions
 from uopc.opt import Opt, OverLimit, Scheduler, Target
 from uopc.runtime.cpu import llvm
-from uopc.target import dot_instructions
 
 HOST = Target.cpu()
 AVX2 = pytest.mark.skipif("+avx2" not in HOST.features, reason="it runs AVX2")
+VNNI = pytest.mark.skipif("+avx512vnni" not in HOST.features, reason="it runs VNNI")
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs x86 code")
 
 
@@ -34,8 +35,9 @@ def own_instructions():
         pytest.param("avx2", ["vpmaddwd"], marks=[AVX2, pytest.mark.slow]),
         pytest.param("sse2", ["pmaddwd"], marks=[X86, pytest.mark.slow]),
         pytest.param("", ["vdpbf16ps"], marks=[AVX2, pytest.mark.slow]),
+        pytest.param("", ["{vex}"], marks=[VNNI, pytest.mark.slow]),
     ],
-    ids=["host", "avx2", "sse2", "bfloat16"],
+    ids=["host", "avx2", "sse2", "bfloat16", "avxvnni"],
 )
 def test_results_are_exact_and_the_instructions_are_used(isa, instructions, tmp_path):
     command = sys.executable, "-m", "tests.codegen.dot_checks", *instructions

@@ -43,7 +43,8 @@ def test_zeros_and_a_width_that_fills_no_group(kind):
     assert not back[2].any()
     np.testing.assert_allclose(back, values, atol=0.4)
     np.testing.assert_allclose(project(Tensor(x), weight).numpy(), x @ back.T, atol=1e-4)
-    np.testing.assert_allclose(project(Tensor(x[0]), weight).numpy(), x[0] @ back.T, atol=1e-3)
+    rounded = project(Tensor(x[0]), weight, decodes=True)
+    np.testing.assert_allclose(rounded.numpy(), x[0] @ back.T, atol=1e-3)
 
 
 @pytest.mark.parametrize("count", [1, 3, 50, Variable("count", 1, 64).bind(13)], ids=str)
@@ -52,7 +53,7 @@ def test_a_product_unpacks_its_weights_in_its_own_kernel(kind, count):
     values, x = Tensor(matrix(320, 416)), Tensor(matrix(64, 416))[:count]
     parts = (values.cast(kind),) if kind == "bfloat16" else quantize(values, kind)
     weight = tuple(part.contiguous().realize() for part in parts)
-    product = project(x, weight)
+    product = project(x, weight, decodes=True)
     rounds_inputs = kind == "int4" and isinstance(count, int) and count < 5
     assert len(product.kernels(Target.cpu())) == 1 + 3 * rounds_inputs
     np.testing.assert_allclose(product.numpy(), x.numpy() @ restored(weight, 416).T, atol=2e-3)
@@ -67,11 +68,11 @@ def test_few_rows_meet_int4_in_integers_but_keep_their_gradient():
     weight, x = quantize(Tensor(matrix(64, 64)), "int4"), Tensor(matrix(1, 64))
     x[0, 3] = 1e4  # Only its own group loses precision.
     with profile() as recorded:
-        y = project(x, weight).numpy()
+        y = project(x, weight, decodes=True).numpy()
     np.testing.assert_allclose(y, x.numpy() @ restored(weight, 64).T, atol=3)
     if Target.cpu().triple.startswith("x86"):
         assert any("TC" in kernel.opts for kernel in recorded.kernels)
-    project(x.requires_grad_(), weight).sum().backward()
+    project(x.requires_grad_(), weight, decodes=True).sum().backward()
     np.testing.assert_allclose(x.grad.numpy()[0], restored(weight, 64).sum(0), atol=1e-4)
 
 
@@ -79,7 +80,7 @@ def test_few_rows_meet_int4_in_integers_but_keep_their_gradient():
 def test_an_input_that_is_not_finite_spoils_its_row_alone(kind):
     x = matrix(3, 64)
     x[0, 5], x[1, 40] = np.nan, np.inf
-    y = project(Tensor(x), quantize(Tensor(matrix(32, 64)), kind), rounds_inputs=True).numpy()
+    y = project(Tensor(x), quantize(Tensor(matrix(32, 64)), kind), True, True).numpy()
     assert np.isfinite(y).sum(1).tolist() == [0, 0, 32]
 
 
@@ -106,10 +107,12 @@ def test_a_quantised_model_is_near_the_original(tmp_path, kind, error):
 def test_released_int4_weights_give_the_logits_that_they_gave(tmp_path, load):
     state = nn.state.safe_load(FIXTURES / "decoder-int4-v1.safetensors")
     model, expected = llm.load(write(tmp_path), quantize="int4"), state.pop("logits").numpy()
-    before = logits_of(model)
+    before, own = logits_of(model), {key: x.clone() for key, x in model.weights.items()}
     with pytest.raises(ShapeError):
         nn.state.load_state_dict(model, state | {"model.norm.weight": Tensor.ones(3)})
     np.testing.assert_array_equal(logits_of(model), before)
     load(model, state)
     np.testing.assert_allclose(logits_of(model), expected, atol=1e-4)
     assert model.weights.keys() == state.keys()
+    load(model, own)
+    np.testing.assert_array_equal(logits_of(model), before)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from uopc import Tensor, autocast, dtypes, jit, nn
+from uopc import Tensor, autocast, dtypes, jit, nn, scan
 from uopc.errors import DTypeError
 
 BF16, F32 = dtypes.bfloat16, dtypes.float32
@@ -85,3 +85,19 @@ def test_every_code_of_an_eight_bit_float(tmp_path, kind, name):
     path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(range(256)))
     expected = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)).astype(np.float32)
     np.testing.assert_array_equal(nn.state.safe_load(path)["w"].float().numpy(), expected)
+
+
+def test_a_loops_state_keeps_its_type_under_autocast():
+    weight = Tensor.eye(4) / 2
+    with autocast():
+        last, _ = scan(lambda state, x: (state @ weight, x), Tensor.ones(1, 4), Tensor.ones(3))
+    assert (last.dtype, last.tolist()) == (dtypes.float32, [[0.125] * 4])
+
+
+def test_a_recurrent_state_goes_on_growing_under_autocast():
+    layer, x = nn.LSTM(1, 1, bias=False), Tensor.ones(1000, 1, 1)
+    layer.weight_ih_l0.assign(Tensor([[0.0], [12.0], [0.5], [0.0]]))
+    layer.weight_hh_l0.assign(Tensor.zeros(4, 1))
+    with autocast():
+        _, (_, cell) = layer(x)
+    assert cell.item() == pytest.approx(layer(x)[1][1].item(), rel=0.01)  # In bfloat16 it stalls.

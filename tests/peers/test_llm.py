@@ -269,3 +269,7 @@ def test_a_checkpoint_of_eight_bit_floats(tmp_path, scale_name, block, config):
     decoders.write(tmp_path, quantization_config=config)
     safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
     np.testing.assert_allclose(llm.load(tmp_path)(ids).numpy(), expected, atol=1e-5)
+    del stored[f"model.layers.0.mlp.up_proj.{scale_name}"]
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="weight is in 8-bit floats and needs one scale"):
+        llm.load(tmp_path)

@@ -8,8 +8,8 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 from tests.onnx.models import model_of, normal
-from uopc import profile
-from uopc.onnx import InferenceSession
+from uopc import autocast, profile
+from uopc.onnx import InferenceSession, load
 
 NETWORK = """g (float[N, 3, 12, 12] x) => (float[N, 5] y, float[N, 16] z)
 <int64[2] flat = {-1, 16}> {
@@ -115,3 +115,31 @@ def test_a_quantised_lstm(paths):
     quantization.quantize_dynamic(*paths, per_channel=True, reduce_range=True)
     assert onnx.load(paths[1]).graph.node[0].op_type == "DynamicQuantizeLSTM"
     assert_alike(paths[1], {"x": normal(5, 2, 6)})
+
+
+def test_a_group_whose_sum_would_overflow_stays_in_floats():
+    text = """g (uint8[1, 70000] x) => (float[1, 1] y) <float scale = {0.01}> {
+        a = DequantizeLinear(x, scale)
+        b = DequantizeLinear(w, scale)
+        y = MatMul(a, b)
+    }"""
+    model = model_of(text, 17, w=np.full((70000, 1), 127, np.int8))
+    (y,) = InferenceSession(model).run(None, {"x": np.full((1, 70000), 255, np.uint8)})
+    np.testing.assert_allclose(y, [[70000 * 2.55 * 1.27]], rtol=1e-4)
+
+
+def test_an_empty_batch_is_quantised_with_a_scale_of_one():
+    text = """g (float[N, 3] x) => (uint8[N, 3] y, float scale, uint8 zero) {
+        y, scale, zero = DynamicQuantizeLinear(x)
+    }"""
+    session = InferenceSession(model_of(text, 17))
+    for count in 2, 3, 0:
+        y, scale, zero = session.run(None, {"x": normal(count, 3)})
+    assert (y.shape, scale, zero) == ((0, 3), 1, 0)
+
+
+def test_autocast_leaves_a_model_alone(paths):
+    expected = InferenceSession(paths[0]).run(None, FEED)[1]
+    with autocast():
+        got = load(paths[0]).run("forward", FEED)["z"].numpy()
+    np.testing.assert_allclose(got, expected, atol=1e-5)

@@ -14,17 +14,18 @@ import numpy as np
 from uopc import settings
 from uopc.engine import planner
 from uopc.engine.autotune import tune
+from uopc.engine.autotune.stored_choices import stored_choices
 from uopc.engine.backend import RenderedKernel
 from uopc.engine.compile import render, scheduled
-from uopc.engine.hoist import hoist
-from uopc.engine.hoisted import HoistedValues
+from uopc.engine.frozen_graph import FrozenGraph
 from uopc.engine.layout import lay_out
 from uopc.engine.locks import COMPILER_LOCK, LOCK
 from uopc.engine.plan_spec import PlanSpec
 from uopc.engine.realize import realize
 from uopc.engine.saved_call import CallSpec
-from uopc.engine.signature import GraphSignature
+from uopc.engine.signature import GraphSignature, PlanForm
 from uopc.errors import ExportError, UopcError
+from uopc.ir.choices import Choice, Chooser
 from uopc.ir.symbolic import evaluate, variables_in
 from uopc.ir.uop import UOp
 from uopc.target import Target
@@ -202,13 +203,14 @@ def _variant(
     compiled, inputs, _ = traced
     graph = compiled.graph()
     frozen = {x: inputs[i] for i, x in compiled.frozen().items() if str(id(inputs[i])) not in state}
+    whole = FrozenGraph(graph._replace(device="CPU"), frozen, target)
     with LOCK:
-        outputs, recipes = hoist(graph.outputs, frozen, target)
-        hoisted, signature = HoistedValues(recipes, "CPU"), graph.signature(outputs)
+        choices = stored_choices(whole.key(), target)
+        signature, hoisted = whole.split(Chooser(choices))
         realize([frozen[source]._storage for source in hoisted.sources])
         hoisted.refresh({source: frozen[source]._storage.read() for source in hoisted.sources})
     with COMPILER_LOCK:
-        plan, rendered = _compile(signature, target)
+        plan, rendered = _compile(signature, target, choices)
     spec, constants = describe(traced, signature, plan, (), state)
 
     def bytes_of(x: UOp | Tensor) -> Array:
@@ -221,8 +223,11 @@ def _variant(
     )  # fmt: skip
 
 
-def _compile(signature: GraphSignature, target: Target) -> tuple[PlanSpec, list[RenderedKernel]]:
-    layout, now, rendered = lay_out(signature, target), settings.current(), []
+def _compile(
+    signature: GraphSignature, target: Target, choices: tuple[Choice, ...]
+) -> tuple[PlanSpec, list[RenderedKernel]]:
+    form = PlanForm(signature.hints(), choices=choices, has_algorithms=True)
+    layout, now, rendered = lay_out(signature, target, form), settings.current(), []
     if now.beam and not now.noopt and target == Target.cpu():
         tune.tune_plan([call.kernel for call in layout.launches.values()], target, now.beam, False)
     plan, kernels = planner.describe(signature, layout, target)

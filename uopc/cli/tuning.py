@@ -41,7 +41,8 @@ def _list(arguments: argparse.Namespace) -> None:
         time = "" if entry.seconds is None else f"{entry.seconds * 1e6:.1f}"
         before, after = entry.heuristic_seconds, entry.seconds
         gain = f"{before / after:.2f}" if before and after else ""
-        opts = "(heuristic)" if entry.opts is None else " ".join(map(str, entry.opts))
+        is_plain = entry.opts is None and not entry.choices
+        opts = "(heuristic)" if is_plain else " ".join(map(str, entry.opts or entry.choices))
         note = " (pinned)" * entry.pinned + " (at the roof)" * entry.at_the_roof
         print(f"{entry.kernel[:8]}  {entry.name:{width}}  {time:>9}  {gain:>5}  {opts}{note}")
 

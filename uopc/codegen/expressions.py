@@ -87,6 +87,8 @@ class ExpressionLowering(ABC):
     def elementwise(self, node: UOp, src: list[SsaValue], dtype: DType) -> SsaValue:
         if node.op is Ops.CAST:
             return self.emit.cast(src[0], dtype)
+        if node.op is Ops.IF_NEEDED:
+            return src[1]
         if node.op in (Ops.IDIV, Ops.MOD):
             return self.divide(node, *src)
         return self.emit.alu(node.op, *src, dtype=dtype, arg=node.arg)

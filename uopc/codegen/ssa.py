@@ -35,6 +35,7 @@ class SsaOp(FastEnum):
     # On a CPU.
     PREFETCH = auto()  # (pointer), which may point anywhere. arg: whether it is for writing.
     DOT = auto()  # ([accumulator,] words, words). arg: the intrinsic, and the elements' type.
+    ANY = auto()  # Whether any lane is true.
     SHUFFLE = auto()  # arg: which lanes to pick from the two sources, concatenated.
 
     # On a GPU, where a LOAD or a STORE has either no mask or a scalar one for each lane.

@@ -1,28 +1,42 @@
 """A jitted function's traced graph, planned once and then run on any buffers of the same shapes."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from uopc import settings
+from uopc.engine.autotune import location
+from uopc.engine.autotune.stored_choices import stored_choices
 from uopc.engine.backend import target_of
-from uopc.engine.hoist import hoist
-from uopc.engine.hoisted import HoistedValues
+from uopc.engine.frozen_graph import ExampleCall, FrozenGraph
 from uopc.engine.plan_cache import plan_for
 from uopc.engine.signature import TracedGraph, bits_of, check_error
 from uopc.engine.storage import memory_of, nbytes_of, size_in_bytes
 from uopc.engine.table import Table
+from uopc.ir.choices import Chooser
 from uopc.ir.uop import UOp
 from uopc.runtime.devices import MEMORY, AnyMemory, copy_to, on
 
 
 class BoundPlan:
-    """Work on the `frozen` tracers is hoisted. `may_share` is that of `plan_for`."""
+    """Work on the `frozen` tracers is hoisted. `may_share` is that of `plan_for`.
 
-    def __init__(self, graph: TracedGraph, frozen: Collection[UOp], may_share: bool) -> None:
+    The `example` is called only if there is a search.
+    """
+
+    def __init__(
+        self, graph: TracedGraph, frozen: Collection[UOp], may_share: bool,
+        example: Callable[[], ExampleCall],
+    ) -> None:  # fmt: skip
         self.graph, device, host_calls = graph, graph.device, graph.host_calls
-        outputs, recipes = hoist(graph.outputs, frozen, target_of(device))
-        self.hoisted = HoistedValues(recipes, device)
-        self.signature = signature = graph.signature(outputs)
-        self.plan = plan_for(signature, device, may_share)
+        whole = FrozenGraph(graph, frozen, target := target_of(device))
+        key = whole.key()
+        if settings.current().beam:
+            whole.tune(key, example)
+        choices = stored_choices(key, target)
+        self.choices_stamp = key, *location.stamps([key], target)
+        self.signature, self.hoisted = whole.split(Chooser(choices))
+        signature = self.signature
+        self.plan = plan_for(signature, device, may_share, choices)
         self._buffers, self._scalars = signature.buffers, signature.scalars
         self.alignment, self._allocate = self.plan.alignment, MEMORY[device]
         self.first_result_slot = signature.first_output_slot + len(host_calls)

@@ -12,12 +12,14 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from uopc.algorithms import choose_algorithms
 from uopc.dtype import INDEX, VOID, dtypes
 from uopc.engine.rounding import is_float_sum
 from uopc.engine.signature import inputs_to_compute, reachable
 from uopc.engine.storage import buffer, nbytes_of
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
+from uopc.ir.choices import Chooser
 from uopc.ir.contraction import Contraction, matmul_in_graph
 from uopc.ir.loop import iterations_read
 from uopc.ir.narrow_products import DotMatch, before_widening, match_dot
@@ -52,11 +54,18 @@ class _Frozen(NamedTuple):
         return sum(map(nbytes_of, self.sources))
 
 
-def hoist(outputs: Sequence[UOp], tracers: Collection[UOp], target: Target) -> Hoisted:
-    """`tracers` are the frozen ones. BUFFERs that have memory always are."""
+def hoist(
+    outputs: Sequence[UOp], tracers: Collection[UOp], target: Target, chooser: Chooser
+) -> Hoisted:
+    """`tracers` are the frozen ones. BUFFERs that have memory always are.
+
+    Algorithms are chosen first, since they depend on what is frozen and may add work on it.
+    """
     nodes = reachable(outputs)
     frozen = _FrozenValues(tracers)
     frozen.add(nodes)
+    if changed := choose_algorithms(nodes, inputs_to_compute, frozen, target, chooser):
+        frozen.add(nodes := reachable(outputs := [changed[x] for x in outputs]))
     varying = [node for node in nodes if node not in frozen]
     packed = {} if target.is_gpu else _packed_factors(varying, frozen, target)
     read = [x for node in varying for x in packed.get(node, node.src) if x in frozen]

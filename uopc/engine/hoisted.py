@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from uopc import settings
 from uopc.engine import plan_store
 from uopc.engine.backend import target_of
 from uopc.engine.plan_cache import evaluate, evaluate_each
@@ -61,8 +62,9 @@ class HoistedValues:
     def refresh(self, versions: Mapping[UOp, UOp]) -> None:
         """`versions` has the BUFFER of each source. Other threads may get `LOCK` meanwhile."""
         memory: dict[UOp, AnyMemory] = {}
-        for groups in self._exact, self._with_sums:
-            memory |= self._values_of(groups, versions)
+        with settings.Context(BEAM=0):  # They run too seldom to repay a search.
+            for groups in self._exact, self._with_sums:
+                memory |= self._values_of(groups, versions)
         identities = {source: versions[source].arg.identity for source in self.sources}
         self.memory, self._identities = memory, identities
         MutationEpoch.bump()  # Another thread may have cached the old addresses.

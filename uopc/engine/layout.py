@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from uopc.algorithms import choose_algorithms
+from uopc.engine.autotune.stored_choices import with_stored_choices
 from uopc.engine.backend import target_of
 from uopc.engine.flatten import FlatSteps
 from uopc.engine.host_calls import with_host_calls
 from uopc.engine.ordering import is_host_call, order
 from uopc.engine.signature import GraphSignature, PlanForm, Repeat
+from uopc.ir.choices import Chooser
 from uopc.ir.kernel import Kernel
 from uopc.ir.ops import Ops
 from uopc.ir.rewrite import substitute
@@ -31,20 +34,26 @@ class PlanLayout(NamedTuple):
 
 def lay_out(
     signature: GraphSignature, target: Target, form: PlanForm | None = None,
-    on_kernel: Callable[[Kernel], None] | None = None,
+    on_kernel: Callable[[Kernel], None] | None = None, chooser: Chooser | None = None,
 ) -> PlanLayout:  # fmt: skip
-    """`on_kernel` is that of `cut_into_kernels`."""
-    hints, resized, sizes, _ = form or PlanForm(signature.hints())
-    nodes, leaves = signature.abstract(hints, resized)
+    """`on_kernel` is that of `cut_into_kernels`. A `chooser` replaces the form's choices."""
+    form = form or with_stored_choices(PlanForm(signature.hints()), signature, target)
+    nodes, leaves = signature.abstract(form.hints, form.resized)
+    chooser, new = chooser or Chooser(form.choices), dict[UOp, UOp]()
+    if form.choices or chooser.minds(
+        "ALGORITHM"
+    ):  # With nothing frozen, the heuristics do nothing.
+        new = {} if form.has_algorithms else choose_algorithms(nodes, _inputs, (), target, chooser)
+    nodes = [new.get(node, node) for node in nodes]
     outputs = [nodes[signature.node_ids[output]] for output in signature.outputs]
-    graph = cut_into_kernels(outputs, target, len(signature.host_calls), on_kernel)
+    graph = cut_into_kernels(outputs, target, len(signature.host_calls), on_kernel, chooser)
     graph = with_host_calls(graph, [leaves[call.received_slot] for call in signature.host_calls])
     ordered = order(graph, signature.replaces)
     # A loop's count and strides are evaluated once for a run, so they could not follow a counter.
     is_straight = not signature.host_calls and LoopCall not in map(type, ordered.steps)
     repeat = signature.repeat if is_straight else None
     counted = None if repeat is None else Repeat(*[leaves[slot] for slot in repeat])
-    flat = FlatSteps(ordered, signature.first_free_slot + sizes, counted)
+    flat = FlatSteps(ordered, signature.first_free_slot + form.sizes, counted)
     launches = {
         index: action
         for index, (action, _, _) in enumerate(flat.steps)
@@ -52,8 +61,12 @@ def lay_out(
     }
     ids = {node: node_id for node_id, node in enumerate(nodes)}
     node_ids = {image: ids[node] for image, node in graph.sources.items() if node in ids}
-    new = [x for x, old in zip(ordered.outputs, signature.replaces, strict=True) if old is None]
-    return PlanLayout(node_ids, ordered.outputs, new, flat, launches, repeat)
+    fresh = [x for x, old in zip(ordered.outputs, signature.replaces, strict=True) if old is None]
+    return PlanLayout(node_ids, ordered.outputs, fresh, flat, launches, repeat)
+
+
+def _inputs(node: UOp) -> tuple[UOp, ...]:
+    return node.inputs
 
 
 def kernels_of(value: UOp, target: Target | None, device: str) -> list[Kernel]:

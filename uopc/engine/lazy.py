@@ -5,7 +5,7 @@ With LLVM it takes longer to import than the rest of uopc, and building graphs d
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 from uopc.engine.locks import COMPILER_LOCK, LOCK
@@ -27,10 +27,15 @@ def plan_for(signature: GraphSignature, device: str, may_share: bool = True) -> 
     return plan_for(signature, device, may_share)
 
 
-def bind_plan(graph: TracedGraph, frozen: Collection[UOp], may_share: bool) -> BoundPlan:
+def bind_plan(
+    graph: TracedGraph, frozen: Collection[UOp], may_share: bool,
+    versions: Callable[[], Mapping[UOp, UOp]], bound: Mapping[UOp, UOp],
+) -> BoundPlan:  # fmt: skip
+    """The last two are those of an `ExampleCall`."""
     from uopc.engine.bound_plan import BoundPlan
+    from uopc.engine.frozen_graph import ExampleCall
 
-    return BoundPlan(graph, frozen, may_share)
+    return BoundPlan(graph, frozen, may_share, lambda: ExampleCall(versions(), bound))
 
 
 def kernels_of(value: UOp, target: Target | None, device: str) -> list[Kernel]:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from uopc import settings
 from uopc.engine import plan_store
+from uopc.engine.autotune.stored_choices import plan_key
 from uopc.engine.counters import GlobalCounters
 from uopc.engine.executable import Executable
 from uopc.engine.locks import CLAIMS, run_unlocked, wait_for_memory
@@ -29,6 +30,7 @@ from uopc.runtime.steps import Branch
 from uopc.target import Target
 
 if TYPE_CHECKING:
+    from uopc.engine.layout import PlanLayout
     from uopc.engine.observe.find_nan import Evaluate
     from uopc.engine.observe.observer import PlanObserver
 
@@ -48,7 +50,7 @@ class Plan:
         self.sizes: Sequence[int] = ()
         self._observers: list[PlanObserver] = []  # One, once needed. Copies of the plan share it.
         functions = [call.function for call in signature.host_calls if call.function is not None]
-        key = plan_store.key_for(target, form.description or signature.portable_key(), form.hints)
+        key = plan_store.key_for(target, plan_key(signature, form), form.choices)
         stored, self.is_settled = cache.read_json(key), True
         executable = stored and plan_store.load(PlanSpec.from_json(stored), target, functions)
         if not executable:
@@ -114,13 +116,17 @@ class Plan:
             return run(table, start, stop)
         return run_unlocked(lambda: run(table, start, stop), table.reads, table.writes)
 
-    def _observer(self, signature: GraphSignature) -> PlanObserver:
+    def layout(self, signature: GraphSignature) -> PlanLayout:
         """Its graph is cut again, since a plan keeps no kernels that nobody looks at."""
+        from uopc.engine.layout import lay_out
+
+        return lay_out(signature, self.executable.target, self._form)
+
+    def _observer(self, signature: GraphSignature) -> PlanObserver:
         if not self._observers:
-            from uopc.engine.layout import lay_out
             from uopc.engine.observe.observer import PlanObserver
 
-            layout = lay_out(signature, self.executable.target, self._form)
+            layout = self.layout(signature)
             self._observers.append(PlanObserver(self.executable, layout, self._evaluate))
         return self._observers[0]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from uopc import settings
 from uopc.engine.autotune import location
+from uopc.engine.autotune.stored_choices import with_stored_choices
 from uopc.engine.backend import target_of
 from uopc.engine.dynamic import MAX_SIZE, own_plans
 from uopc.engine.locks import LOCK, compile_unlocked
@@ -15,6 +16,7 @@ from uopc.engine.signature import GraphSignature, PlanForm, bits_of, check_error
 from uopc.engine.size_pattern import Numbers, SizePattern, split_off_numbers
 from uopc.engine.storage import allocate, memory_of
 from uopc.engine.table import Table
+from uopc.ir.choices import Choice
 from uopc.ir.uop import UOp
 from uopc.runtime.devices import AnyMemory, on
 from uopc.util.lru import LRUCache
@@ -37,12 +39,17 @@ _by_sharing_graph: LRUCache[Any, Plan] = LRUCache(512)  # Spares a known graph t
 _families: LRUCache[Hashable, _Family] = LRUCache(512)
 
 
-def plan_for(signature: GraphSignature, device: str, may_share: bool = True) -> Plan:
+def plan_for(
+    signature: GraphSignature, device: str, may_share: bool = True,
+    choices: tuple[Choice, ...] | None = None,
+) -> Plan:  # fmt: skip
     """Unless `may_share`, the plan is made for just these sizes.
+
+    With `choices`, the graph has its algorithms already. Else they are looked up, or searched.
 
     The caller holds `LOCK`. While a plan is being made, other threads may get it.
     """
-    now, key = settings.current(), _key_of(signature, device)
+    now, key = settings.current(), _key_of(signature, device, choices)
     if not (may_share and now.dynamic):
         if now.dynamic:
             _family_of(signature, key)  # So that the next sizes count as a change.
@@ -50,23 +57,40 @@ def plan_for(signature: GraphSignature, device: str, may_share: bool = True) -> 
     return _by_sharing_graph.get(key) or _by_sharing_graph.put(key, _plan_in_family(signature, key))
 
 
-def _key_of(signature: GraphSignature, device: str) -> Any:
+def _key_of(signature: GraphSignature, device: str, choices: object = ()) -> Any:
     now = settings.current()
-    choices = now.beam, now.beam_seconds, now.noopt, now.threads, now.tf32, now.cache, now.tuning
-    return signature.key, device, choices, location.generation
+    options = now.beam, now.beam_seconds, now.noopt, now.threads, now.tf32, now.cache, now.tuning
+    return signature.key, device, (*options, choices), location.generation
 
 
 def _own_plan(signature: GraphSignature, key: Any) -> Plan:
     if (plan := _plans.get(key)) is None:
-        plan = _new_plan(signature, key[1], PlanForm(signature.hints()), _reason(key))
+        plan = _new_plan(signature, key, PlanForm(signature.hints()), _reason(key))
         _plans.put(key, plan)
     return plan
 
 
-def _new_plan(signature: GraphSignature, device: str, form: PlanForm, reason: str) -> Plan:
+def _new_plan(
+    signature: GraphSignature, key: Any, form: PlanForm, reason: str, sizes: Sequence[int] = ()
+) -> Plan:
+    """`sizes` are the values of the form's scalars for this graph."""
+    target, choices, searches = target_of(key[1]), key[2][-1], settings.current().beam
+
+    def make() -> Plan:
+        if choices is not None:
+            chosen = form._replace(choices=choices, has_algorithms=True)
+            return Plan(signature, target, chosen, reason, evaluate)
+        if searches:
+            from uopc.engine.plan_search import tune_graph
+
+            tune_graph(signature, form, sizes, target)
+        return Plan(
+            signature, target, with_stored_choices(form, signature, target), reason, evaluate
+        )
+
     # A search keeps `LOCK`, by holding it twice: other threads' work would disturb its timings.
-    with LOCK if settings.current().beam else contextlib.nullcontext():
-        return compile_unlocked(lambda: Plan(signature, target_of(device), form, reason, evaluate))
+    with LOCK if searches else contextlib.nullcontext():
+        return compile_unlocked(make)
 
 
 def _reason(key: Any) -> str:
@@ -99,7 +123,7 @@ def _plan_in_family(signature: GraphSignature, key: Any) -> Plan:
     values = pattern.match(sizes, others)
     assert values is not None, "a pattern matches the graphs that it was made from"
     reason = f"{_reason(key)}. The sizes that changed are now symbolic"
-    plan = _new_plan(signature, key[1], pattern.form, reason)
+    plan = _new_plan(signature, key, pattern.form, reason, values)
     family.seen, family.shared = seen, [*family.shared, (pattern, plan)]
     return plan.at_sizes(values)
 
@@ -136,7 +160,8 @@ def evaluate_each(
         else:
             if skeleton not in shared:
                 pattern = SizePattern(last := [*members.values()][-1], [*members])
-                shared[skeleton] = pattern, _new_plan(last, device, pattern.form, "weights")
+                plan = _new_plan(last, _key_of(last, device), pattern.form, "weights")
+                shared[skeleton] = pattern, plan
             pattern, plan = shared[skeleton]
             plan = plan.at_sizes(pattern.match(sizes, others) or ())
         yield from _run(plan, signature, {}, versions)

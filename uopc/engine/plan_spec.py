@@ -60,6 +60,8 @@ class PlanSpec(NamedTuple):
     repeat: tuple[int, ...] | None  # The slots of a `Repeat`.
     work: tuple[Formula, ...]  # A run's launches, arithmetic and bytes.
     typical_temporary_bytes: int
+    # For a jitted graph, its key in the tuning database, and the stamp of its entry there.
+    choices_stamp: tuple[str, ...] = ()
 
     @property
     def own_slots(self) -> int:

@@ -24,9 +24,11 @@ def key_for(target: Target, *parts: object) -> str:
 def load(
     spec: PlanSpec, target: Target, functions: Sequence[HostFunction] = ()
 ) -> Executable | None:
-    """None if a kernel has been tuned since, or its code is no longer cached."""
+    """None if it or a kernel has been tuned since, or its code is no longer cached."""
     stamps = location.stamps([kernel.ast_key for kernel in spec.kernels], target)
     if stamps != [kernel.tuning_stamp for kernel in spec.kernels]:
+        return None
+    if [*spec.choices_stamp[1:]] != location.stamps([*spec.choices_stamp[:1]], target):
         return None
     kernels = []
     for kernel in spec.kernels:

@@ -28,6 +28,7 @@ from uopc.engine.plan_spec import HostStep, KernelSpec, Launch, PlanSpec, Step
 from uopc.engine.signature import GraphSignature, HostCallSlot, PlanForm
 from uopc.engine.size_formulas import formula_of
 from uopc.ir import symbolic as sym
+from uopc.ir.choices import Chooser
 from uopc.ir.kernel import Kernel
 from uopc.ir.opts import Opt
 from uopc.ir.uop import UOp
@@ -48,19 +49,23 @@ class NewPlan(NamedTuple):
     is_settled: bool  # If not, making it again might search or warn, so it must not be stored.
 
 
-def make_plan(signature: GraphSignature, target: Target, form: PlanForm) -> NewPlan:
+def make_plan(
+    signature: GraphSignature, target: Target, form: PlanForm, chooser: Chooser | None = None
+) -> NewPlan:
+    """`chooser` is that of `lay_out`."""
     with contextlib.closing(_Loader(target)) as loader:
-        return _make_plan(signature, target, form, loader)
+        return _make_plan(signature, target, form, chooser, loader)
 
 
 def _make_plan(
-    signature: GraphSignature, target: Target, form: PlanForm, loader: "_Loader"
-) -> NewPlan:
+    signature: GraphSignature, target: Target, form: PlanForm, chooser: Chooser | None,
+    loader: "_Loader",
+) -> NewPlan:  # fmt: skip
     now, is_settled = settings.current(), True
     if not (searches := now.beam and not now.noopt):
         start_helpers(min(len(signature.node_ids) // _NODES_PER_KERNEL, _FORESEEN), target)
     with collector_paused():
-        layout = lay_out(signature, target, form, None if searches else loader.foresee)
+        layout = lay_out(signature, target, form, None if searches else loader.foresee, chooser)
     if searches:
         loader.progress.close()  # The search shows its own.
         began, kernels = time.perf_counter(), [call.kernel for call in layout.launches.values()]

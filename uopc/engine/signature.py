@@ -8,6 +8,7 @@ from uopc.engine.rounding import stale_results, tensors_to_pin
 from uopc.engine.storage import Storage, nbytes_of
 from uopc.engine.table import HostFunction
 from uopc.ir import dag
+from uopc.ir.choices import Choice
 from uopc.ir.ops import Check, Ops, Slot, Var
 from uopc.ir.symbolic import as_uop, variable, variables_in
 from uopc.ir.uop import Shape, UOp, toposort
@@ -89,6 +90,8 @@ class PlanForm(NamedTuple):
     resized: Sequence[Resized] = ()  # By node id. The rest is set only by a `SizePattern`.
     sizes: int = 0  # How many scalars it adds.
     description: object = None  # If set, it stands for the signature's key on disk.
+    choices: tuple[Choice, ...] = ()
+    has_algorithms: bool = False  # Whether they were chosen already, before hoisting.
 
 
 def inputs_to_compute(node: UOp) -> tuple[UOp, ...]:
@@ -120,7 +123,7 @@ class GraphSignature:
     ) -> None:  # fmt: skip
         leaves = [*(call.received for call in host_calls), *(repeat or ())]
         self._nodes = reachable([*outputs, *leaves]) if nodes is None else nodes
-        self.outputs, self._bound = outputs, bound
+        self.outputs, self.overwritten, self._bound = outputs, overwritten, bound
         self.buffers: list[UOp] = []
         self.scalars: list[UOp] = []
         self.checks: list[UOp] = []

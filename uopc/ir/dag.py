@@ -15,6 +15,7 @@ from uopc.ir.ops import (
     Permute,
     Reduce,
     Slice,
+    Transform,
     Var,
     Window,
 )
@@ -242,6 +243,22 @@ def reduce_tuples(terms: Sequence[UOp], combiner: UOp, axis: int) -> UOp:
     return UOp(Ops.REDUCE, result.dtype, (*terms, combiner), Reduce(None, (axis,)), shape)
 
 
+def transform(x: UOp, axes: Sequence[int], matrix: Sequence[Sequence[float]]) -> UOp:
+    """Applies a matrix along each of `axes`. Its zeros are skipped, not multiplied."""
+    shape = tuple([len(matrix) if axis in axes else size for axis, size in enumerate(x.shape)])
+    return UOp(Ops.TRANSFORM, x.dtype, (x,), Transform(tuple(axes), (*map(tuple, matrix),)), shape)
+
+
+def repair(estimate: UOp, terms: UOp, axes: Sequence[int]) -> UOp:
+    """`estimate` is a quicker sum of `terms`, whose steps may overflow or subtract infinities.
+
+    Where it is not finite, the terms are added up as they are. Elsewhere they cost nothing.
+    """
+    return UOp(
+        Ops.REPAIR, terms.dtype, (estimate, terms), Reduce(Ops.ADD, (*axes,)), estimate.shape
+    )
+
+
 def in_blocks(x: UOp, axis: int, size: int) -> UOp:
     """Splits an axis into (blocks, `size`). Readers must mask the elements past its end."""
     head, count, tail = x.shape[:axis], ceildiv(x.shape[axis], size), x.shape[axis + 1 :]
@@ -323,3 +340,9 @@ def distinct(x: UOp, tag: str) -> UOp:
 def row_major(x: UOp) -> UOp:
     """The value of `x`, stored in the order of its axes. `contiguous` lets the compiler choose."""
     return distinct(x, ROW_MAJOR)
+
+
+def stored_in_order(x: UOp, order: Sequence[int] | None = None) -> UOp:
+    """The value of `x`, stored with its axes in that order, or else in their own."""
+    order = range(len(x.shape)) if order is None else order
+    return permute(contiguous(row_major(permute(x, order))), inverse_order(order))

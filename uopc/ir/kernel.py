@@ -156,6 +156,11 @@ def body_of(block: UOp) -> list[UOp]:
     return toposort(block.src[1:], lambda node: () if node.op in BLOCKS else node.src)
 
 
+def is_rare(block: UOp) -> bool:
+    """Whether it is a FOLD that is nearly always skipped, so that its speed does not matter."""
+    return block.op is Ops.FOLD and block.src[1].op is Ops.IF_NEEDED
+
+
 def written_index(block: UOp) -> UOp:
     """Where a STAGE writes, or the first store of a SINK."""
     return block.index if block.op is Ops.STAGE else block.stores[0].index
@@ -324,7 +329,8 @@ class Kernel:
 
     @property
     def reduces(self) -> bool:
-        return any(b.op is Ops.FOLD or (b.op is Ops.STAGE and b.arg.scan) for b in self.blocks)
+        usual = [block for block in self.blocks if not is_rare(block)]
+        return any(b.op is Ops.FOLD or (b.op is Ops.STAGE and b.arg.scan) for b in usual)
 
     @property
     def name(self) -> str:
@@ -341,7 +347,10 @@ class Kernel:
         shares = [(guard.counters, _fraction_passing(guard)) for guard in guards]
         flops: dict[frozenset[UOp], float] = defaultdict(float)  # By the symbolic loops around.
         accesses: dict[UOp, list[Dim]] = {buffer: [] for buffer in self.params}
+        skipped = {rng for block in self.blocks if is_rare(block) for rng in own_ranges(block)}
         for node in self.nodes:
+            if is_rare(node) or not skipped.isdisjoint(node.ranges):
+                continue
             if node.op is Ops.FOLD or (node.op in ELEMENTWISE and _is_data(node)):
                 ranges = node.ranges | node.source.ranges
                 share = math.prod(s for read, s in shares if read <= ranges)

@@ -1,7 +1,7 @@
 """Matches a contraction of narrow operands with one of a CPU's dot instructions.
 
 A graph widens both factors, and then multiplies. A dot instruction instead takes 32-bit *words*,
-each of which holds a *group* of consecutive terms. A matrix instruction's words have 64 bits.
+each of which holds a few consecutive terms. A matrix instruction's words have 64 bits.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ from typing import NamedTuple, TypeAlias
 
 from uopc.dtype import DType, by_name, dtypes
 from uopc.ir import dag
+from uopc.ir.dot_instructions import DotInstruction, dot_instructions
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.uop import Dim, UOp
-from uopc.target import DotInstruction, Target, dot_instructions
+from uopc.target import Target
 
 _OTHER_SIGN = {dtypes.int8: dtypes.uint8, dtypes.uint8: dtypes.int8}
 Widened: TypeAlias = tuple[UOp, list[UOp]]
@@ -29,7 +30,7 @@ class DotMatch(NamedTuple):
         return dtypes.uint64 if self.instruction.is_matrix else dtypes.uint32
 
     @property
-    def group(self) -> int:
+    def terms_per_word(self) -> int:
         return self.word.itemsize // self.types[0].itemsize
 
 

@@ -68,6 +68,7 @@ class Ops(FastEnum):
     WHERE = auto()  # (condition, if_true, if_false).
     FMA = auto()
     DOT = auto()  # Of the narrow elements in two words: a FOLD's term. arg: a DotInstruction.
+    IF_NEEDED = auto()  # (needed, term): a FOLD's term. Where not needed, its result is undefined.
     AFFINE = auto()  # A weighted sum of indices. arg: Affine.
 
     # Elementwise, as machines have them. Undefined for a zero divisor or an oversized count.
@@ -90,6 +91,8 @@ class Ops(FastEnum):
     # The rest of a graph.
     REDUCE = auto()  # (source), or (terms..., combiner). The axes stay, with size 1. arg: Reduce.
     COMBINER = auto()  # How a reduction of tuples merges two (`combiner.py`). In kernels too.
+    TRANSFORM = auto()  # A small constant matrix, applied along some axes. arg: Transform.
+    REPAIR = auto()  # (estimate, terms): if that is not finite, the sum of these. arg: Reduce.
     SCAN = auto()  # arg: Along.
     GATHER = auto()  # (source, index). arg: Along.
     SCATTER = auto()  # (base, value, index). arg: Along.
@@ -203,6 +206,13 @@ class Loop(NamedTuple):
 class Reduce(NamedTuple):
     op: Ops | None  # None if it has a combiner.
     axes: tuple[int, ...]
+
+
+class Transform(NamedTuple):
+    """Element i of each axis becomes the sum over j of `matrix[i][j]` times its element j."""
+
+    axes: tuple[int, ...]
+    matrix: tuple[tuple[float, ...], ...]
 
 
 class Along(NamedTuple):

@@ -71,7 +71,7 @@ def packed_operand(
     summed, are_channels = innermost_summed(matmul, side)
     innermost, group = summed if are_channels else None, 1
     if dot is not None and not is_depthwise:
-        innermost, group = summed, dot.group
+        innermost, group = summed, dot.terms_per_word
         if not isinstance(depth := matrix.shape[innermost], int) or depth % group:
             return None
         matrix = matrix.cast(dot.types[side])

@@ -11,7 +11,7 @@ from uopc.ir.ops import COMPARISONS, ELEMENTARY, ELEMENTWISE, KERNEL_ONLY, MACHI
 from uopc.ir.symbolic import product, sub
 from uopc.ir.uop import UOp, toposort
 
-_IN_GRAPHS = frozenset(Ops) - KERNEL_ONLY - MACHINE - {Ops.DOT}
+_IN_GRAPHS = frozenset(Ops) - KERNEL_ONLY - MACHINE - {Ops.DOT, Ops.IF_NEEDED}
 _IN_KERNELS = (ELEMENTWISE - MACHINE) | KERNEL_ONLY | {Ops.PARAM, Ops.CONST, Ops.VAR}
 _IN_KERNELS |= {Ops.COMBINER, Ops.MEMBER}
 _DECOMPOSED = (_IN_KERNELS | MACHINE) - ELEMENTARY - {Ops.SHL, Ops.SHR}
@@ -26,7 +26,7 @@ def _require(holds: bool, stage: str, node: UOp, expected: str) -> None:
 
 def _check_types(stage: str, node: UOp) -> None:
     types = [source.dtype for source in node.src]
-    if node.op in (Ops.WHERE, Ops.RARELY):
+    if node.op in (Ops.WHERE, Ops.RARELY, Ops.IF_NEEDED):
         _require(types.pop(0) is dtypes.bool, stage, node, "the condition must be bool")
     if node.op in COMPARISONS:
         holds = types[0] is types[1] and node.dtype is dtypes.bool

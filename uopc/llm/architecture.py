@@ -182,3 +182,7 @@ class Architecture:
                 if matrix in layer[op][0]:
                     return norm
         return None
+
+    def is_sensitive(self, matrix: Module) -> bool:
+        """In int4, these matrices would cost about as much accuracy as all the rest."""
+        return matrix in (self.embedding, self.head) or matrix.name.endswith(".v_proj")

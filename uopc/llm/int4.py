@@ -26,6 +26,13 @@ class Int4(NamedTuple):
     scales: Tensor  # float32 (outputs,). Zeros fill the last panel and the last group.
 
 
+def empty(outputs: int, inputs: int) -> Int4:
+    size = -(-outputs // _PANEL), -(-inputs // _GROUP)
+    steps, zeros = (Tensor.empty(*size, _PANEL, dtype=dtypes.uint8) for _ in range(2))
+    words = Tensor.empty(*size, 4, _PANEL, dtype=dtypes.uint32)
+    return Int4(words, steps, zeros, Tensor.empty(outputs))
+
+
 def fit(matrix: Tensor, importance: Tensor | None = None) -> Int4:
     """Minimises the squared error of (outputs, inputs), weighted by each input's `importance`."""
     outputs, inputs = fixed("quantize", matrix.shape)
@@ -102,14 +109,14 @@ def _low_nibble(words: Tensor) -> Tensor:
     return words & words._const(_TOP_CODE)
 
 
-def project(x: Tensor, matrix: Int4) -> Tensor:
-    """Multiplies (..., inputs) by the transpose."""
+def project(x: Tensor, matrix: Int4, decodes: bool) -> Tensor:
+    """Multiplies (..., inputs) by the transpose. If it `decodes`, a few rows may be rounded."""
     (inputs,), rows = fixed("project", x.shape[-1:]), x.shape[:-1]
     groups = x.pad((0, -inputs % _GROUP)).reshape(*rows, 1, 1, -1, 4, 8)
     words = matrix.words.permute(0, 3, 1, 2).unsqueeze(-1)
     steps, zeros = (part.transpose(1, 2).float() for part in (matrix.steps, matrix.zeros))
     is_few = isinstance(count := x.numel(), int) and count <= _MAX_INTEGER_ROWS * inputs
-    if is_few and not x.requires_grad:  # Rounding would stop the gradient.
+    if decodes and is_few and not x.requires_grad:  # Rounding would stop the gradient.
         y = _in_integers(groups.float(), words, steps, zeros).cast(x.dtype)
     else:
         codes = _low_nibble(words >> _field_positions()).int().float()

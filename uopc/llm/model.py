@@ -25,6 +25,7 @@ from uopc.llm.decoding import DecodeStatePool
 from uopc.llm.ir import DecoderIR
 from uopc.llm.quantize import KINDS
 from uopc.llm.runner import Runner
+from uopc.llm.stored_int4 import parts_to_load
 from uopc.llm.tokenizer import CORE_FILE, FILES, Tokenizer, files_to_save, stream_text, template_for
 from uopc.llm.weights import Weights
 from uopc.nn.loading import Loading
@@ -134,13 +135,10 @@ class Model:
         return self.weights.items()
 
     def _members_to_load(self, loading: Loading) -> Iterable[tuple[str, Tensor]]:
-        """A state may have symmetric int4 weights, which then take the place of this model's."""
-        members = dict(self.weights)
-        for name, parts in self._current().weights.symmetric_int4_parts():
-            if loading.has(f"{name}.2") and not loading.has(f"{name}.3"):
-                members.pop(f"{name}.3", None)
-                members |= parts
-                loading.when_done.append(functools.partial(self.weights.update, parts))
+        members, weights = dict(self.weights), self._current().weights
+        for name, parts in parts_to_load(weights, loading).items():
+            members = {k: x for k, x in members.items() if k not in weights.parts_of(name)} | parts
+            loading.when_done.append(functools.partial(self.weights.update, parts))
         loading.when_done.append(self._current)
         return members.items()
 

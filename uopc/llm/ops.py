@@ -42,13 +42,13 @@ def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tenso
 @built_in("decoder.linear")
 def _linear(
     x: Tensor, *tensors: Tensor, parts: Sequence[int], bias: bool, transposed: bool,
-    rounds_inputs: bool = False,
+    rounds_inputs: bool = False, decodes: bool = False,
 ) -> Tensor:  # fmt: skip
     """Concatenates several matmuls. The ith takes `parts[i]` tensors as weight, then a bias."""
     results, start = [], 0
     for count in parts:
         weight: Weight = tensors[start : start + count]
-        y = project(x, (weight[0].T,) if transposed else weight, rounds_inputs)
+        y = project(x, (weight[0].T,) if transposed else weight, rounds_inputs, decodes).float()
         results.append(y + tensors[start + count].float() if bias else y)
         start += count + bias
     return results[0].cat(*results[1:], dim=-1) if results[1:] else results[0]

@@ -92,11 +92,17 @@ class _GraphBuilder:
         return keys
 
     def _layout(self, matrices: Sequence[Module]) -> dict[str, Any]:
-        return {
-            "parts": [len(self._weights.parts_of(f"{m.name}.weight")) for m in matrices],
+        weights = self._weights
+        layout = {
+            "parts": [len(weights.parts_of(f"{m.name}.weight")) for m in matrices],
             "bias": matrices[0].has_bias,
-            "transposed": matrices[0].is_transposed and not self._weights.is_quantized,
-        } | ({"rounds_inputs": True} if self._weights.rounds_inputs_of(matrices[0]) else {})
+            "transposed": matrices[0].is_transposed and not weights.is_quantized,
+        }
+        rounding = {
+            "rounds_inputs": weights.rounds_inputs_of(matrices[0]),
+            "decodes": self._is_cached,
+        }
+        return layout | rounding if weights.is_quantized else layout
 
     def _norm(self, x: str, module: Module, name: str, **outputs: Any) -> None:
         op = "decoder.layer_norm" if module.has_bias else "decoder.rms_norm"

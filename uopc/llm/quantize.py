@@ -30,27 +30,22 @@ def _to_int8(x: Tensor) -> tuple[Tensor, Tensor]:
     return codes.clip(-128, 127).cast(dtypes.int8), scales
 
 
-def empty_symmetric_int4(outputs: int, inputs: int) -> Weight:
-    """Bytes and a scale for each 32 inputs, and a tensor that only records their number."""
-    groups = -(-inputs // 32)
-    words = Tensor.empty(outputs, groups, 1, 16, dtype=dtypes.int8)
-    scales = Tensor.empty(outputs, groups, 1, 1, dtype=dtypes.bfloat16)
-    return words, scales, Tensor.empty(0, inputs)
-
-
 def _from_symmetric_int4(words: Tensor, scales: Tensor, width: Tensor) -> Tensor:
     """Each nibble moves to the top of an int32, where the low one is a fraction of the high one."""
     codes = words.int() << Tensor.arange(24, 32, 4)[:, None]
     return (codes.float() * scales.float()).flatten(-3)[..., : width.shape[1]]
 
 
-def project(x: Tensor, weight: Weight, rounds_inputs: bool = False) -> Tensor:
+def project(
+    x: Tensor, weight: Weight, rounds_inputs: bool = False, decodes: bool = False
+) -> Tensor:
     """Multiplies (..., inputs) by the weight's transpose, in the dtype of `x`.
 
-    With `rounds_inputs`, each row of `x` is quantised too, if the weight is int8.
+    With `rounds_inputs`, each row of `x` is quantised too, if the weight is int8. `decodes` is
+    that of `int4.project`.
     """
     if len(weight) == 4:
-        return int4.project(x, int4.Int4(*weight))
+        return int4.project(x, int4.Int4(*weight), decodes)
     if len(weight) == 3:
         return x @ _from_symmetric_int4(*weight).cast(x.dtype).T
     matrix, *scales = weight

@@ -11,6 +11,7 @@ from uopc.graph import Executor, RuntimeConfig
 from uopc.llm.decoding import DecodeStatePool
 from uopc.llm.ir import DecoderIR
 from uopc.llm.program import build_program, config_for
+from uopc.llm.stored_int4 import adopt_other_forms
 from uopc.llm.weights import Weights
 from uopc.tensor import Tensor
 from uopc.util.warn import suggestion, warn
@@ -41,7 +42,7 @@ class Runner:
         seen = self._seen
         if len(given) == len(seen) and all(given.get(key) is x for key, x in seen.items()):
             return self
-        if self.weights.adopt_symmetric_int4(given):
+        if adopt_other_forms(self.weights, given):
             return self._rebuilt_with({}).updated(given)
         changed = [key for key in {**seen, **given} if given.get(key) is not seen.get(key)]
         given.update({k: Tensor(given[k]) for k in changed if isinstance(given.get(k), np.ndarray)})

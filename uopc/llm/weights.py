@@ -1,14 +1,13 @@
 """Checks a checkpoint's weights against its config, and reads each when it is first needed."""
 
 import re
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection
 
 from uopc.dtype import DType
 from uopc.llm.architecture import Architecture, Module
 from uopc.llm.checkpoint import Checkpoint
 from uopc.llm.mapped_weights import MappedWeights, Parts
-from uopc.llm.quantize import empty_symmetric_int4, quantize
+from uopc.llm.quantize import quantize
 from uopc.nn.files import StoredTensor
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed
@@ -25,10 +24,6 @@ def _as_weight(tensor: Tensor) -> Tensor:
     """It owns its memory, and is no view: so is a mapped one."""
     tensor.realize().requires_grad = False
     return tensor
-
-
-def _is_like(x: object, like: Tensor) -> bool:
-    return isinstance(x, Tensor) and (x.shape, x.dtype) == (like.shape, like.dtype)
 
 
 class Weights:
@@ -52,7 +47,7 @@ class Weights:
         self._modules = {n: m for m in (*architecture.modules(), self.head) for n in m.tensors()}
         self._check(source.name)
         self.tensors: dict[str, Tensor] = {}  # Those that have been read so far.
-        self._parts: dict[str, list[str]] = {}
+        self._parts: dict[str, list[str]] = {}  # By a weight's name, the keys of its tensors.
         self._mapped = MappedWeights(every, dtype, quantization, self._modules)
         self._has_read_the_file = False
 
@@ -61,8 +56,11 @@ class Weights:
         scales = {}
         for name in [name for name, x in self.stored.items() if x.eight_bit_type]:
             self.stored.pop(f"{name.removesuffix('weight')}input_scale", None)
-            for key in {f"{name}_scale", f"{name}_scale_inv"} & self.stored.keys():
-                scales[name] = self.stored.pop(key)
+            keys = {f"{name}_scale", f"{name}_scale_inv"} & self.stored.keys()
+            if len(keys) > 1 or (not keys and self.architecture.options.get("quantization_config")):
+                raise ValueError(f"{name} is in 8-bit floats and needs one scale, not {len(keys)}")
+            if keys:
+                scales[name] = self.stored.pop(keys.pop())
         return scales
 
     def _scaled(self, name: str, weight: Tensor) -> Tensor:
@@ -107,25 +105,19 @@ class Weights:
             self._parts[name] = list(parts)
         return self._parts[name]
 
-    def symmetric_int4_parts(self) -> Iterator[tuple[str, Parts]]:
-        """Empty parts in that form, for each weight that a stored int4 model has in it."""
-        for name, module in self._modules.items() if self._quantization == "int4" else ():
-            is_a_table = module in (self.architecture.embedding, self.head)
-            if len(self._parts.get(name, ())) in (2, 4) and not is_a_table:
-                parts = enumerate(empty_symmetric_int4(*module.shape))
-                yield name, {f"{name}.{n}": part for n, part in parts}
+    def int4_matrices(self) -> dict[str, Module]:
+        """By name, the layers' matrices that have been read, if this is an int4 model."""
+        tables = self.architecture.embedding, self.head
+        names = [
+            name for name, keys in self._parts.items() if keys[1:] and self._quantization == "int4"
+        ]
+        return {name: self._modules[name] for name in names if self._modules[name] not in tables}
 
-    def adopt_symmetric_int4(self, given: dict[str, Any]) -> bool:
-        """Takes the weights that `given` has in that form, and drops the parts left over."""
-        found = False
-        for name, parts in self.symmetric_int4_parts():
-            if all(_is_like(given.get(key), part) for key, part in parts.items()):
-                for key in self._parts[name][len(parts) :]:
-                    del self.tensors[key]
-                    given.pop(key, None)
-                self.tensors |= {key: _as_weight(given[key]) for key in parts}
-                self._parts[name], found = list(parts), True
-        return found
+    def replace(self, name: str, parts: Parts) -> None:
+        for key in self._parts[name]:
+            del self.tensors[key]
+        self.tensors |= {key: _as_weight(part) for key, part in parts.items()}
+        self._parts[name] = list(parts)
 
     def store(self) -> None:
         """Once all have been read, puts them in the cache for later processes."""
@@ -138,9 +130,7 @@ class Weights:
         tensor = self._scaled(name, tensor) if name in self._scales else tensor
         if self._quantization is None or tensor.ndim != 2 or module == self.architecture.positions:
             return {name: _as_weight(tensor.cast(self._dtype or tensor.dtype))}
-        # In int4, these would cost about as much accuracy as all the rest.
-        is_sensitive = module in (self.architecture.embedding, self.head) or "v_proj" in name
-        kind = "int8" if is_sensitive else self._quantization
+        kind = "int8" if self.architecture.is_sensitive(module) else self._quantization
         # Inputs that a norm makes larger meet their weights' errors with more force.
         norm = self.architecture.norm_before(module) if kind == "int4" else None
         importance = self.stored[f"{norm.name}.weight"].read().float().square() if norm else None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from uopc.dtype import DTypeLike
+from uopc.dtype import DTypeLike, promote
 from uopc.errors import ArgumentError, DTypeError, ShapeError
 from uopc.nn.layers import gru_step, lstm_step, set_dtype, uniform_init
 from uopc.tensor import Tensor
@@ -115,12 +115,12 @@ class _Recurrent:
         self, x: Tensor, start: States, is_live: Tensor | None, suffix: str
     ) -> tuple[States, Tensor]:
         def step(states: States, row: tuple[Tensor, Tensor | None]) -> tuple[States, Tensor]:
-            pairs = zip(self._step(states, row[0], suffix), states, strict=True)
-            return masked_step(states, [new.cast(old.dtype) for new, old in pairs], row[1])
+            return masked_step(states, self._step(states, row[0], suffix), row[1])
 
         # Padding may hold anything, and a NaN there would reach the weights' gradients.
         from_input = self._from_input(x if is_live is None else is_live.where(x, 0), suffix)
-        start = [state.cast(from_input.dtype) for state in start]
+        dtype = promote(x.dtype, getattr(self, "weight_ih" + suffix).dtype)  # Despite autocast.
+        start = [state.cast(dtype) for state in start]
         return scan(step, start, (from_input, is_live), reverse=suffix.endswith("reverse"))
 
 

@@ -20,6 +20,7 @@ from uopc.graph.registry import Function, OpContext, built_in
 from uopc.onnx import values
 from uopc.onnx.shape_fold import fold_on_host
 from uopc.onnx.values import AnyValue
+from uopc.tensor.mixed_precision import autocast
 from uopc.tensor.sizes import fix_automatic
 
 Refusal = Callable[[Mapping[str, Any]], str | None]  # Why a node's attributes are not supported.
@@ -144,7 +145,8 @@ def op(
             if not symbolic and (sizes := values.symbolic_sizes(taken)):
                 fix_automatic(f"{op_type} takes only fixed sizes", *sizes)
                 raise ValueError("a size is symbolic, and the op takes only numbers")
-            result = function(*[context] * wants_context, *taken, **named)
+            with autocast(enabled=False):  # A model states its own types.
+                result = function(*[context] * wants_context, *taken, **named)
             results = result[: len(context.node.outputs)] if type(result) is tuple else [result]
             return [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
 

@@ -164,9 +164,7 @@ class InferenceSession:
 
     def _settings(self) -> settings.Context:
         threads = self._options.intra_op_num_threads
-        context = settings.Context(DEV=self._device, **{"THREADS": threads} if threads > 0 else {})
-        context._fields["autocast"] = ""  # The model states its own types.
-        return context
+        return settings.Context(DEV=self._device, **{"THREADS": threads} if threads > 0 else {})
 
 
 def _is_plain(info: ValueInfo) -> bool:

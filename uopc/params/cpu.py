@@ -137,6 +137,11 @@ class CpuParams:
     column_sum_streams: int = 4  # Rows that are read side by side, and accumulated at once.
     max_strip: int = 128  # Iterations along a row, which bounds the accumulators in scratch memory.
 
+    # Axes that select among formulas are unrolled (`selections.py`).
+    max_selected: int = 8
+    min_transform_loads: int = 6  # With fewer, it is scheduled like any elementwise kernel.
+    transform_work: int = 12  # For each result.
+
     # A transpose moves square tiles through registers.
     transpose_side: int = 8  # The rows of a tile, and the least size of both axes.
     transpose_work: int = 8  # From this much work on each element, a tile has half the rows.

@@ -10,7 +10,8 @@ from uopc.ir.ops import ELEMENTARY, Ops
 
 _OP_COSTS = {
     Ops.BITCAST: 0.0, Ops.CAST: 0.25, Ops.PAD: 2.0, Ops.DIV: 4.0, Ops.SQRT: 4.0, Ops.GATHER: 4.0,
-    Ops.UNWINDOW: 8.0, Ops.IDIV: 12.0, Ops.MOD: 12.0, **dict.fromkeys(ELEMENTARY, 16.0),
+    Ops.UNWINDOW: 8.0, Ops.IDIV: 12.0, Ops.MOD: 12.0, Ops.TRANSFORM: 64.0,
+    Ops.REPAIR: 64.0, **dict.fromkeys(ELEMENTARY, 16.0),
 }  # fmt: skip
 
 

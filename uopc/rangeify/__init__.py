@@ -16,10 +16,11 @@ from typing import NamedTuple
 from uopc.dtype import INDEX
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
+from uopc.ir.choices import Chooser
 from uopc.ir.gpu_layout import VECTOR_BYTES
 from uopc.ir.kernel import Kernel
 from uopc.ir.ops import PARTIAL_WRITES, UNPADDED_MOVEMENT, Ops
-from uopc.ir.rewrite import rewrite_all
+from uopc.ir.rewrite import Rules, rewrite_all
 from uopc.ir.uop import UOp, is_fixed, toposort
 from uopc.ir.verify import verify_graph, verify_kernel
 from uopc.params.cpu import CPU
@@ -32,7 +33,7 @@ from uopc.rangeify.kernel_draft import Computed, KernelDraft, Staged
 from uopc.rangeify.loop_rules import rules_for_loops
 from uopc.rangeify.narrow_rules import prepare_for
 from uopc.rangeify.outline import LoopBody, outline_loops, results_of
-from uopc.rangeify.prepare import PREPARE_FOR_GPU
+from uopc.rangeify.prepare import PREPARE_FOR_GPU, splitting
 from uopc.target import Target
 
 _ASKED_FOR = "contiguous() asks for it, in your code or inside the operation"
@@ -106,7 +107,7 @@ class _Canonicalizer:
 
 def cut_into_kernels(
     outputs: Sequence[UOp], target: Target, early: int = 0,
-    on_kernel: Callable[[Kernel], None] | None = None,
+    on_kernel: Callable[[Kernel], None] | None = None, chooser: Chooser | None = None,
 ) -> KernelGraph:  # fmt: skip
     """The first `early` outputs are computed before all else, each before the next.
 
@@ -120,16 +121,19 @@ def cut_into_kernels(
         images = dict(zip(nodes, rewrite_all(nodes, rules), strict=True))
     checks = {node.arg.number: images[node.failed] for node in nodes if node.op is Ops.CHECK}
     roots = [images[output] for output in outputs]
-    return _cut(roots, checks, images, target, _Canonicalizer(on_kernel), early)
+    return _cut(
+        roots, checks, images, target, _Canonicalizer(on_kernel), chooser or Chooser(), early
+    )
 
 
 def _cut(
     outputs: Sequence[UOp], checks: dict[int, UOp], images: dict[UOp, UOp], target: Target,
-    canonical: _Canonicalizer, early: int = 0,
+    canonical: _Canonicalizer, chooser: Chooser, early: int = 0,
 ) -> KernelGraph:  # fmt: skip
     """`images` has what each UOp of the graph that was first given has become so far."""
     params = (GPU if target.is_gpu else CPU).fusion
     rules = PREPARE_FOR_GPU if target.is_gpu else prepare_for(target)
+    rules = Rules("prepare", rules, splitting(params, chooser))
     roots, given = [*outputs, *checks.values()], images
     if any(node.op is Ops.LOOP for node in toposort(roots)):
         outlined = outline_loops(roots, VECTOR_BYTES if target.is_gpu else 1)
@@ -155,14 +159,15 @@ def _cut(
 
     layouts: Layouts = {}
     calls: list[tuple[float, KernelCall | LoopCall]] = []  # With the position of its root.
-    fuser = Fuser(nodes, own_kernel | row_major, own_kernel, params)
+    fuser = Fuser(nodes, own_kernel | row_major, own_kernel, row_major, params, chooser)
     reasons |= fuser.reasons
     for draft in fuser.drafts:
-        builder = KernelBuilder(draft, layouts, row_major)
+        builder = KernelBuilder(draft, layouts, row_major, chooser)
         calls.append((draft.position, _kernel_call(builder, draft, reasons, canonical)))
     for position, node in enumerate(nodes):
         if node.op is Ops.CALL:
-            graph = _cut(node.arg.outputs, {}, _followed(given, node.arg.images), target, canonical)
+            inside = _followed(given, node.arg.images)
+            graph = _cut(node.arg.outputs, {}, inside, target, canonical, chooser)
             calls.append((position, _loop_call(node, graph)))
             sources = graph.sources | sources
     in_order = [call for _, call in sorted(calls, key=lambda pair: pair[0])]
@@ -187,7 +192,7 @@ def _values_to_store(nodes: Sequence[UOp], params: FusionParams) -> tuple[dict[U
             reasons[node] = "a write to a part of a tensor is a kernel of its own"
         elif node.op is Ops.COPY and node.arg == dag.ROW_MAJOR:
             row_major.add(node)
-            reasons[node] = "a dot instruction reads it, in another order"
+            reasons[node] = "a product reads it, in another order"
         elif node.op is Ops.SCAN:
             reasons[node] = "a scan is a kernel of its own"
         elif node.op in (Ops.CALL, Ops.RESULT):

@@ -6,22 +6,29 @@ from collections.abc import Collection, Sequence
 
 from uopc.dtype import INDEX, VOID, dtypes, promote
 from uopc.ir import symbolic as sym
+from uopc.ir.choices import Chooser
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.dag import pads_with_nothing
 from uopc.ir.kernel import load, param, store
 from uopc.ir.ops import ELEMENTWISE, PARTIAL_WRITES, Combine, Ops, Stage
 from uopc.ir.rewrite import Pattern, Rules, rewrite
 from uopc.ir.uop import Dim, UOp
+from uopc.params.choices import CHOICES
 from uopc.rangeify.canonicalize import memory_order
 from uopc.rangeify.indexing import Point
 from uopc.rangeify.kernel_draft import Computed, Element, KernelDraft, Staged
+from uopc.rangeify.transforms import transformed
 
 # For each stored value, its axes from the outermost in memory to the innermost.
 Layouts = dict[UOp, Sequence[int]]
+_MIN_LAST_AXIS = 16
 
 
 class KernelBuilder:
-    def __init__(self, draft: KernelDraft, layouts: Layouts, row_major: Collection[UOp]) -> None:
+    def __init__(
+        self, draft: KernelDraft, layouts: Layouts, row_major: Collection[UOp], chooser: Chooser
+    ) -> None:
+        self._chooser = chooser
         self._draft, self._layouts, self._row_major = draft, layouts, row_major
         self._values: dict[Element, UOp] = {}
         self._stages: dict[UOp, tuple[UOp, tuple[int, ...]]] = {}
@@ -39,7 +46,7 @@ class KernelBuilder:
         stores = []
         for (node, point, _), value in zip(draft.writes, values, strict=True):
             if node not in self._row_major:
-                self._layouts[node] = self._layout(point, values)
+                self._layouts[node] = self._chosen_layout(node, self._layout(point, values))
             combine = node.arg.op if node.op in PARTIAL_WRITES and node.arg else None
             stores.append(store(self._param(node), self._address(node, point), value, combine))
         return self._with_gathered_indices(UOp(Ops.SINK, VOID, (draft.loops, *stores)))
@@ -87,6 +94,16 @@ class KernelBuilder:
             return node.const_like(0)
         if op in ELEMENTWISE:
             return sym.SIMPLIFY.step(UOp(op, node.dtype, tuple(sources), node.arg))
+        if op is Ops.TRANSFORM:
+            return transformed(node, item.point, sources)
+        if op is Ops.REPAIR:
+            (estimate, term), loops = sources, item.loops
+            assert loops is not None
+            is_needed = (estimate - estimate).ne(0)
+            term = UOp(Ops.IF_NEEDED, node.dtype, (is_needed, term))
+            return is_needed.where(
+                UOp(Ops.FOLD, node.dtype, (loops, term), Combine(Ops.ADD)), estimate
+            )
         if op is Ops.SCAN:  # One accumulator, so it needs more bits than a tree of sums would.
             wide = dtypes.float64 if node.arg.op in (Ops.ADD, Ops.MUL) else dtypes.float32
             return sources[0].cast(promote(node.dtype, wide)) if node.dtype.is_float else sources[0]
@@ -111,6 +128,18 @@ class KernelBuilder:
             return sym.clamp(self._value(index).cast(INDEX), 0, sym.maximum(size - 1, 0))
 
         return rewrite(ast, rules)
+
+    def _chosen_layout(self, node: UOp, usual: list[int]) -> list[int]:
+        """A search may move another axis to the end, where vectors run along it."""
+        if not self._chooser.minds("LAYOUT"):
+            return usual
+        long = [axis for axis in usual if sym.typical(node.shape[axis]) >= _MIN_LAST_AXIS]
+        last = max(usual, key=lambda n: (node.shape[n] != 1, usual.index(n)), default=0)
+        orders = {f"last{n}": [*(x for x in usual if x != n), n] for n in long} | {
+            f"last{last}": usual
+        }
+        stake = CHOICES.layout_gain * CHOICES.seconds(nbytes=sym.typical_bytes(node))
+        return orders[self._chooser.pick("LAYOUT", node, f"last{last}", lambda: [*orders], stake)]
 
     def _layout(self, point: Point, values: Sequence[UOp]) -> list[int]:
         """The order of a result's axes: its largest input's, unless another vectorises better.

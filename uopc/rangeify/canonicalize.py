@@ -12,6 +12,7 @@ from uopc.ir.kernel import (
     Kernel,
     blocks_of,
     guards_in,
+    is_rare,
     length_of,
     load,
     make_loops,
@@ -78,8 +79,13 @@ def _order_loops(ast: UOp, block: UOp) -> UOp:
 
 
 def _split_a_divided_range(ast: UOp) -> UOp | None:
-    """`i // n` and `i % n` become the counters of two loops, if `n` divides the range of `i`."""
+    """`i // n` and `i % n` become the counters of two loops, if `n` divides the range of `i`.
+
+    If `i % n` selects among the formulas of a transform, the loops are worth having a tail.
+    """
     nodes = toposort([ast])
+    compared = (node.lhs for node in nodes if node.op is Ops.CMPEQ and node.lhs.op is Ops.MOD)
+    selectors = set(compared) if any(map(is_rare, nodes)) else set()
     for node in nodes:
         if node.op not in (Ops.IDIV, Ops.MOD) or node.dtype is not INDEX:
             continue
@@ -91,12 +97,18 @@ def _split_a_divided_range(ast: UOp) -> UOp | None:
             step = scale if sym.estimate(scale) > 0 else sym.as_dim(-scale)
             if (inner_size := sym.exact_quotient(divisor, step)) is None or upper(inner_size) < 2:
                 continue
-            if (outer_size := sym.exact_quotient(trip_count(rng), inner_size)) in (None, 1):
+            outer_size = sym.exact_quotient(trip_count(rng), inner_size)
+            has_a_tail = outer_size is None and node in selectors and node.lhs is rng
+            outer_size = (
+                sym.ceildiv(trip_count(rng), upper(inner_size)) if has_a_tail else outer_size
+            )
+            if outer_size in (None, 1):
                 continue
             outer = make_range(rng.arg, outer_size)
             inner = make_range(rng.arg._replace(id=unused_id(nodes)), inner_size)
             value = sym.add(sym.mul(outer, inner_size), inner)
-            return replace_ranges(ast, {rng: value}, {rng: (outer, inner)})
+            guard = sym.sub(value, trip_count(rng)) if has_a_tail else None
+            return replace_ranges(ast, {rng: value}, {rng: (outer, inner)}, guard)
     return None
 
 

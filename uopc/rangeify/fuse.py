@@ -15,18 +15,22 @@ A reduction is never computed twice. Each refusal to fuse is a sentence, which `
 import math
 from collections.abc import Collection, Sequence
 
+from uopc.dtype import INDEX
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
+from uopc.ir.choices import Chooser
 from uopc.ir.combiner import reduces_tuples, terms_of
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.kernel import max_volume, ranges_in, volume, widens_16_bit_float
 from uopc.ir.ops import ELEMENTWISE, MOVEMENT, PARTIAL_WRITES, UNPADDED_MOVEMENT, AxisType, Ops
 from uopc.ir.uop import UOp, is_empty, toposort
+from uopc.params.choices import CHOICES
 from uopc.params.fusion import FusionParams
 from uopc.rangeify.fusion_cost import FusionCosts, is_free, work_of
 from uopc.rangeify.indexing import SCALAR, Point, source_point
 from uopc.rangeify.kernel_draft import Computed, Element, KernelDraft, OutputWrite, Staged
 from uopc.rangeify.rematerialize import Recomputation, Rematerializer
+from uopc.rangeify.transforms import points_read
 
 _ALWAYS_INLINED = frozenset({Ops.CONST, Ops.VAR, Ops.IOTA, Ops.EMPTY, Ops.CHECK, Ops.COPY})
 _ALWAYS_INLINED |= UNPADDED_MOVEMENT
@@ -37,10 +41,11 @@ Uses = dict[KernelDraft, dict[Point, None]]  # The kernels that read a value, an
 class Fuser:
     def __init__(
         self, nodes: Sequence[UOp], stored: Collection[UOp], own_kernel: Collection[UOp],
-        params: FusionParams,
+        row_major: Collection[UOp], params: FusionParams, chooser: Chooser,
     ) -> None:  # fmt: skip
         """`stored` must end up in memory, and `own_kernel` cannot be another's extra output."""
-        self._own_kernel, self._params = own_kernel, params
+        self._own_kernel, self._row_major = own_kernel, row_major
+        self._params, self._chooser = params, chooser
         self.drafts: list[KernelDraft] = []
         self.reasons: dict[UOp, str] = {}  # For each value that it chose to store, why.
         self._costs = FusionCosts(nodes, stored, params)
@@ -97,6 +102,14 @@ class Fuser:
                 draft.matmuls.append(node)
                 draft.dequantising.update(self._costs.dequant_prologue(node))
                 draft.sealed_loops.update(counters)
+        elif op is Ops.TRANSFORM:
+            reads = [(node.source, read) for read in points_read(node, point)]
+        elif op is Ops.REPAIR:
+            (estimate, terms), axes = node.src, node.arg.axes
+            sizes = [terms.shape[axis] for axis in axes]
+            loops, counters = draft.open_loops(sizes, AxisType.REDUCE, draft.loops_around(point))
+            reads = [(estimate, point), (terms, point.with_axes(axes, counters))]
+            draft.is_a_transform = True
         elif op is Ops.GATHER:
             axis = node.arg.axis
             index = draft.index_from_data(Element(node.index, point), node.source.shape[axis])
@@ -112,18 +125,38 @@ class Fuser:
     def _fuse(self, node: UOp, uses: Uses) -> bool:
         """Inlines or stages `node` in its readers, unless storing it is better."""
         extra, reason = self._cost_of_inlining(node, uses)
-        if extra > 0 and len(uses) == 1:
-            if (refusal := self._stage(node, *next(iter(uses.items())))) is None:
-                return True
-            reason += refusal and f". Nor can it be computed a row at a time, as {refusal}"
-        passes = len(uses) + (self._reader_that_can_store(node, uses) is None)
-        if extra > passes * self._costs.traffic(node) + self._params.kernel_cost:
-            self.reasons[node] = reason
-            return False
-        for draft, points in uses.items():
+        is_open = self._chooser.minds("FUSION") and self._could_be_stored(node, uses, extra)
+        legal = ["store", *["inline"] * math.isfinite(extra)] if is_open else []
+        wanted = self._chooser.wanted("FUSION", node) if is_open else None
+        taken = wanted if wanted in legal else None
+        if taken is None and extra > 0 and len(uses) == 1:
+            refusal = self._stage(node, *next(iter(uses.items())))
+            taken = "stage" if refusal is None else None
+            reason += f". Nor can it be computed a row at a time, as {refusal}" if refusal else ""
+        if taken is None:
+            passes = len(uses) + (self._reader_that_can_store(node, uses) is None)
+            costs_more = extra > passes * self._costs.traffic(node) + self._params.kernel_cost
+            taken = "store" if costs_more else "inline"
+        if is_open:
+            stake = CHOICES.fusion_gain * CHOICES.seconds(nbytes=sym.typical_bytes(node))
+            self._chooser.note("FUSION", node, taken, legal, stake)
+        if taken == "store":
+            self.reasons[node] = "a search found that faster" if wanted == taken else reason
+        for draft, points in uses.items() if taken == "inline" else ():
             for point in points:
                 self._inline(draft, node, point)
-        return True
+        return taken != "store"
+
+    def _could_be_stored(self, node: UOp, uses: Uses, extra: float) -> bool:
+        """Whether it is the last of a run of operations, and inlining that is no sure gain."""
+        if not node.shape or is_free(node) or node.dtype is INDEX:
+            return False
+        if node.op not in ELEMENTWISE and node.op not in (Ops.REDUCE, Ops.PAD):
+            return False
+        if dag.pads_with_nothing(node) or (node.op is Ops.MUL and self._costs.is_summed(node)):
+            return False
+        is_shared = node in self._costs.reduction and any(draft.reductions for draft in uses)
+        return extra > 0 or is_shared or any(node in draft.dequantising for draft in uses)
 
     def _cost_of_inlining(self, node: UOp, uses: Uses) -> tuple[float, str]:
         """What computing `node` at each use costs beyond computing it once, and why."""
@@ -162,6 +195,8 @@ class Fuser:
     def _why_not_fused(self, node: UOp, draft: KernelDraft, point: Point) -> str:
         """Why the kernel would be hard to schedule with this reduction in it, or else ""."""
         nest, params = draft.loops_around(point), self._params
+        if draft.is_a_transform or (node.op is Ops.REPAIR and not self._is_plain(draft, point)):
+            return "a convolution's transform shares its kernel only with elementwise work"
         if point.gate is not sym.TRUE:
             return "it has a reduction, and is read through padding or a concatenation"
         if draft.tuple_loop is not None and draft.tuple_loop not in nest:
@@ -207,6 +242,14 @@ class Fuser:
             return "it has a matmul, which could not be tiled beside its reader's other loops"
         return ""
 
+    def _is_plain(self, draft: KernelDraft, point: Point) -> bool:
+        """Whether the kernel can take the loops and the layout that a transform needs."""
+        has_its_own = draft.reductions or draft.root in self._row_major
+        is_busy = has_its_own or draft.work > self._params.max_work // 4
+        indices = [index for index in point.at if index is not sym.ZERO]
+        is_each_loop = len(indices) == len(draft.ranges) and set(indices) == set(draft.ranges)
+        return is_each_loop and point.gate is sym.TRUE and not is_busy
+
     def _goes_by_rows(self, draft: KernelDraft) -> bool:
         """Whether its matmuls can run a few rows at a time. Those on a block of terms all can."""
         return draft.tuple_loop is not None or all(map(self._costs.is_row_fusable, draft.matmuls))
@@ -223,7 +266,7 @@ class Fuser:
         Returns None on success, and otherwise why not, which is "" if that is not worth saying.
         """
         params = self._params
-        if draft.is_full:
+        if draft.is_full or draft.is_a_transform or self._costs.follows_a_transform(node):
             return ""
         if draft.matmuls and self._costs.is_a_costly_mask(node):
             return ""

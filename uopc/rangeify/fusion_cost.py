@@ -14,6 +14,7 @@ from uopc.params.fusion import CPU_FUSION, FusionParams
 
 # These two keep the analysis linear in the size of the graph.
 _MAX_PRODUCERS, _MAX_TRACKED_REDUCTIONS = 48, 4
+_REDUCTIONS = frozenset({Ops.REDUCE, Ops.REPAIR})
 _DEQUANT_OPS = (ELEMENTWISE - ELEMENTARY) | {Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND, Ops.SLICE}
 
 
@@ -41,13 +42,14 @@ class FusionCosts:
         self._stored, self._params = stored, params
         self._producers: dict[UOp, frozenset[UOp] | None] = {}  # None where there are too many.
         self.reduction: dict[UOp, UOp] = {}  # The REDUCE that is used only by way of this value.
+        self._terms = {node.source for node in nodes if node.op is Ops.REDUCE}
         readers = Counter(source for node in nodes for source in set(node.src))
         # A REDUCE has the share 1, and each value divides its shares among its readers. Where they
         # add up to 1 again, all the paths from the REDUCE have met.
         shares: dict[UOp, dict[UOp, float]] = {}
         for node in nodes:
             self._producers[node] = self._fused_producers(node)
-            own = shares[node] = {node: 1.0} if node.op is Ops.REDUCE else {}
+            own = shares[node] = {node: 1.0} if node.op in _REDUCTIONS else {}
             if node.op in ELEMENTWISE or node.op in (Ops.RESHAPE, Ops.PERMUTE):
                 for source in dict.fromkeys(node.src):
                     if source not in stored and (source.shape or not node.shape):
@@ -57,11 +59,11 @@ class FusionCosts:
                 self.reduction[node] = max(whole, key=lambda root: elements(root.source.shape))
 
     def _is_boundary(self, node: UOp) -> bool:
-        return node in self._stored or node.op in (Ops.PARAM, Ops.REDUCE)
+        return node in self._stored or node.op is Ops.PARAM or node.op in _REDUCTIONS
 
     def _fused_producers(self, node: UOp) -> frozenset[UOp] | None:
         producers, ratio = {node}, self._params.hoisted_broadcast
-        for source in () if node.op is Ops.REDUCE else node.src:
+        for source in () if node.op in _REDUCTIONS else node.src:
             if not source.shape or is_free(source):
                 continue
             if node.op is Ops.EXPAND and elements(node.shape) >= ratio * elements(source.shape):
@@ -148,6 +150,12 @@ class FusionCosts:
 
     def _unstored_producers(self, node: UOp) -> list[UOp]:
         return [part for part in self._producers[node] or () if part not in self._stored]
+
+    def is_summed(self, node: UOp) -> bool:
+        return node in self._terms
+
+    def follows_a_transform(self, node: UOp) -> bool:
+        return any(part.op is Ops.REPAIR for part in self._unstored_producers(node))
 
     def follows_a_reduction(self, node: UOp) -> bool:
         is_untracked = self._producers[node] is None

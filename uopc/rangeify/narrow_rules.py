@@ -50,35 +50,38 @@ def _with_narrow_operands(reduction: UOp, target: Target) -> UOp | None:
     counts = [sym.elements(tuple([terms.shape[n] for n in axes])) for axes in matmul.free_axes]
     if min(counts) < CPU.min_packed_rows:  # Dot products read their operands as they lie.
         return None
-    # Only one may take an extra pass: the image, or else the smaller.
-    stored = min((0, 1), key=lambda n: (not matmul.factors[n].is_windowed, counts[n]))
-    is_inline = not (stored or matmul.is_convolution) and _right_changes_sign(
-        lhs, rhs, terms, target
-    )
-    stored = 1 if is_inline else stored
-    (array, steps), (other, its_steps) = (lhs, rhs)[stored], (lhs, rhs)[1 - stored]
-    first = next((n for n, x in enumerate(steps) if x.op in (Ops.WINDOW, Ops.EXPAND)), len(steps))
-    match = match_dot([lhs[0].dtype, rhs[0].dtype], terms.dtype, target, [stored])
-    if match is None or any(step.op is Ops.PAD for step in steps[first:]):
+    # One side is converted to suit the instruction: the image, or else the smaller.
+    side = min((0, 1), key=lambda n: (not matmul.factors[n].is_windowed, counts[n]))
+    may_swap = side == 0 and not matmul.is_convolution
+    if converts_while_packing := may_swap and _right_changes_sign(lhs, rhs, terms, target):
+        side = 1
+    (array, steps), other = (lhs, rhs)[side], moved(*(lhs, rhs)[1 - side])
+    spread = next((n for n, x in enumerate(steps) if x.op in (Ops.WINDOW, Ops.EXPAND)), len(steps))
+    match = match_dot([lhs[0].dtype, rhs[0].dtype], terms.dtype, target, [side])
+    if match is None or any(step.op is Ops.PAD for step in steps[spread:]):
         return None
-    array, offset = _converted(original := moved(array, steps[:first]), match.types[stored])
+    array, offset = _converted(original := moved(array, steps[:spread]), match.types[side])
     if matmul.is_convolution and not _sums_whole_words(matmul, array, steps, match):
         return None
     if any(step.op is Ops.WINDOW and step.shape[-1] != 1 for step in steps):
         order = [*range(_CHANNELS), *range(_CHANNELS + 1, len(array.shape)), _CHANNELS]
-        array = dag.row_major(dag.permute(array, order))
-        array = dag.permute(array, dag.inverse_order(order))
-    elif array is not original and not is_inline:
+        array = dag.stored_in_order(array, order)
+    elif array is not original and not converts_while_packing:
         array = dag.contiguous(array)
-    factors = [moved(array, steps[first:]), moved(other, its_steps)]
-    first_factor, second_factor = (x.cast(terms.dtype) for x in factors[:: -1 if stored else 1])
-    total = dag.reduce(first_factor * second_factor, Ops.ADD, reduction.arg.axes)
-    if not offset:
-        return total
-    rest = unbroadcast(factors[1])
-    shape = [terms.shape[n] if n in matmul.summed else x for n, x in enumerate(rest.shape)]
-    sums = dag.reduce(dag.expand(rest, tuple(shape)).cast(terms.dtype), Ops.ADD, reduction.arg.axes)
-    return total - dag.expand(dag.contiguous(sums * offset), total.shape)
+    converted = moved(array, steps[spread:])
+    left, right = (other, converted) if side else (converted, other)
+    total = dag.reduce(
+        left.cast(terms.dtype) * right.cast(terms.dtype), Ops.ADD, reduction.arg.axes
+    )
+    return total - _excess(reduction, other, offset) if offset else total
+
+
+def _excess(reduction: UOp, other: UOp, offset: int) -> UOp:
+    """What the sum gains if `offset` is added to each element of the factor beside `other`."""
+    axes, terms, other = reduction.arg.axes, reduction.source, unbroadcast(other)
+    shape = tuple([terms.shape[n] if n in axes else size for n, size in enumerate(other.shape)])
+    sums = dag.reduce(dag.expand(other, shape).cast(terms.dtype), Ops.ADD, axes)
+    return dag.expand(dag.contiguous(sums * offset), reduction.shape)
 
 
 def _right_changes_sign(lhs: Widened, rhs: Widened, terms: UOp, target: Target) -> bool:
@@ -106,4 +109,8 @@ def _sums_whole_words(
     taps = math.prod(sym.typical(step.shape[-1]) for step in steps if step.op is Ops.WINDOW)
     depth = sym.elements(tuple([matmul.lhs.value.shape[axis] for axis in matmul.summed]))
     channels = image.shape[_CHANNELS] if len(image.shape) > _CHANNELS else None
-    return isinstance(channels, int) and channels * taps == depth and channels % match.group == 0
+    return (
+        isinstance(channels, int)
+        and channels * taps == depth
+        and channels % match.terms_per_word == 0
+    )

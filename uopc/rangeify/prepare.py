@@ -5,12 +5,14 @@ import math
 from uopc.dtype import dtypes
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
+from uopc.ir.choices import Chooser
 from uopc.ir.contraction import matmul_in_graph
 from uopc.ir.kernel import widens_16_bit_float
 from uopc.ir.ops import MOVEMENT, PARTIAL_WRITES, Ops
 from uopc.ir.rewrite import Pattern, Rules, any_, constant
 from uopc.ir.uop import Dim, UOp, is_empty, is_fixed, upper
-from uopc.params.fusion import CPU_FUSION, GPU_FUSION, FusionParams
+from uopc.params.choices import CHOICES
+from uopc.params.fusion import GPU_FUSION, FusionParams
 
 _COMMON = Rules("prepare")
 rule = _COMMON.rule
@@ -50,17 +52,36 @@ def add_a_part_in_place(x: UOp, y: UOp) -> UOp | None:
 
 
 PREPARE_FOR_CPU, PREPARE_FOR_GPU = Rules("prepare", _COMMON), Rules("prepare", _COMMON)
+_MIN_SEARCHED_PART, _MAX_SEARCHED_RESULTS = 256, 1 << 19  # In terms, and over all parts.
 
 
-@PREPARE_FOR_CPU.rule(Pattern(Ops.REDUCE, any_("x"), name="reduction"))
-def split_a_long_reduction(reduction: UOp, x: UOp, params: FusionParams = CPU_FUSION) -> UOp | None:
-    """With few results there is nothing to share among threads, so reduce in parts first.
+def splitting(params: FusionParams, chooser: Chooser) -> Rules:
+    rules = Rules("prepare")
 
-    The parts depend on the shape alone, which keeps the bits equal at any number of threads.
-    """
-    op, axes = reduction.arg
-    if not (results := sym.elements(reduction.shape)):
-        return None
+    @rules.rule(Pattern(Ops.REDUCE, any_("x"), name="reduction"))
+    def split_a_long_reduction(reduction: UOp, x: UOp) -> UOp | None:
+        """With few results there is nothing to share among threads, so reduce in parts first.
+
+        The parts do not depend on the threads, which keeps the bits equal at any number of them.
+        """
+        if not (results := sym.elements(reduction.shape)):
+            return None
+        size, terms = x.shape[reduction.arg.axes[0]], sym.elements(x.shape)
+
+        def counts() -> list[str]:
+            most = min(terms // results // _MIN_SEARCHED_PART, _MAX_SEARCHED_RESULTS // results)
+            return [str(n) for n in (1, 2, 8, 32) if n <= min(max(most, 1), upper(size))]
+
+        stake = CHOICES.split_gain * CHOICES.seconds(terms)
+        parts = chooser.pick("SPLIT", reduction, str(_parts(reduction, x, params)), counts, stake)
+        return None if parts == "1" else _in_parts(reduction, x, int(parts))
+
+    return rules
+
+
+def _parts(reduction: UOp, x: UOp, params: FusionParams) -> int:
+    """About how many the heuristics want."""
+    axes, results = reduction.arg.axes, sym.elements(reduction.shape)
     length, first = sym.elements(x.shape) // results, axes[0]
     if results <= params.max_split_rows and is_fixed(reduction.shape):
         # Without a split, no threads could share a symbolic sum that turns out to be long.
@@ -78,11 +99,14 @@ def split_a_long_reduction(reduction: UOp, x: UOp, params: FusionParams = CPU_FU
         most_results = min(length, params.max_split_results)
     is_short = length < params.min_split_terms or length * results < params.min_split_elements
     if is_short or results > most_results:
-        return None
-    size = x.shape[first]
+        return 1
     wanted = min(length // params.min_part_terms, params.max_partial_results // results)
-    wanted = min(wanted, params.max_parts)
-    parts, chunk = _equal_parts(size, wanted)
+    return min(wanted, params.max_parts)
+
+
+def _in_parts(reduction: UOp, x: UOp, wanted: int) -> UOp:
+    (op, axes), first = reduction.arg, reduction.arg.axes[0]
+    parts, chunk = _equal_parts(x.shape[first], wanted)
     head, tail = x.shape[:first], x.shape[first + 1 :]
     padded = (*head, sym.product([parts, chunk]), *tail)
     x = dag.pad(x, [0] * len(x.shape), padded, dag.identity(op, x.dtype))
@@ -102,11 +126,6 @@ def _equal_parts(size: Dim, wanted: int) -> tuple[int, Dim]:
         parts = size if size <= 4 * wanted else wanted
     chunk = -(-size // parts)
     return -(-size // chunk), chunk
-
-
-@PREPARE_FOR_GPU.rule(Pattern(Ops.REDUCE, any_("x"), name="reduction"))
-def split_a_long_reduction_among_blocks(reduction: UOp, x: UOp) -> UOp | None:
-    return split_a_long_reduction(reduction, x, GPU_FUSION)
 
 
 @PREPARE_FOR_GPU.rule(Pattern(Ops.SCAN, any_("x"), name="scan"))

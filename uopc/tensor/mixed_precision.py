@@ -19,8 +19,8 @@ class autocast(settings.Context):
     """In a `with` block or a decorated function, products take their operands in `dtype`.
 
     Matmuls, convolutions and attention then give that type, though they add up in float32. Sums,
-    softmax, norms and losses give float32. Weights and their gradients keep their own type, and
-    float64 is left alone. `enabled=False` turns it off within an outer block.
+    softmax, losses and all norms but BatchNorm give float32. Weights and their gradients keep
+    their type, and float64 is left alone. `enabled=False` turns it off within an outer block.
     """
 
     def __init__(self, dtype: DTypeLike = dtypes.bfloat16, enabled: bool = True) -> None:

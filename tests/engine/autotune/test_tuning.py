@@ -245,7 +245,7 @@ def test_a_kernel_at_the_roof_gets_no_search(searches, monkeypatch):
     with Context(BEAM=2):
         product(200)[0].realize()
     assert not searches
-    assert next(database.entries()).at_the_roof
+    assert [x.at_the_roof for x in database.entries() if x.family] == [True]
 
 
 def test_ctrl_c_keeps_the_best_so_far(monkeypatch):

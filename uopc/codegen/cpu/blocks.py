@@ -16,7 +16,7 @@ from uopc.dtype import DType, dtypes
 from uopc.ir import symbolic as sym
 from uopc.ir.combiner import combiner_of, terms_of
 from uopc.ir.contraction import contraction_in_kernel
-from uopc.ir.kernel import Kernel, is_one_to_one, own_guards, own_ranges, size_of, volume
+from uopc.ir.kernel import Kernel, is_one_to_one, is_rare, own_guards, own_ranges, size_of, volume
 from uopc.ir.ops import AxisType, Ops
 from uopc.ir.stage_layout import StageLayout, odd_multiple, row_length
 from uopc.ir.uop import Dim, UOp
@@ -32,6 +32,7 @@ class CpuLowering(DotLowering):
         self._paired = {block for block in kernel.blocks if _adds_in_pairs(kernel, block)}
         self._scratch_offsets: dict[tuple[UOp, int], Dim] = {}  # By block and member.
         self._scratch_bytes: Dim = 0
+        self._runs: dict[UOp, SsaValue] = {}  # For the first loop of a rare fold, whether it does.
 
     def lower(self, name: str) -> SsaKernel:
         self.lower_sink(Scope(self.emit.top))
@@ -40,7 +41,10 @@ class CpuLowering(DotLowering):
     def bounds(self, loop: UOp) -> Bounds:
         """A THREAD axis runs only the iteration that the task's number selects."""
         if loop not in self._threaded:
-            return super().bounds(loop)
+            start, stop = super().bounds(loop)
+            return start, self.emit.alu(
+                Ops.WHERE, self._runs.get(loop, self.emit.true), stop, start
+            )
         emit, later = self.emit, volume(self._threaded[self._threaded.index(loop) + 1 :])
         number = emit.alu(Ops.QUOT, emit.task(), emit.const(later))
         start = emit.alu(Ops.REM, number, emit.const(size_of(loop)))
@@ -128,6 +132,8 @@ class CpuLowering(DotLowering):
 
         depth = max((i + 1 for i, rng in enumerate(loops) if rng in fold.ranges), default=0)
         if not depth:
+            if is_rare(fold) and loops:
+                self._runs[loops[0]] = self._is_needed(fold, home)
             return {tuple(at.values()): self.finish(fold, x) for at, x in reduced(loops, home)}
 
         # A loop over results runs inside the reduction, so the accumulators have to be in memory.
@@ -150,6 +156,13 @@ class CpuLowering(DotLowering):
 
         self.nest(loops[:depth], self.guards_of(fold), home, [], body)
         return [self._published(memory, home) for memory in members]
+
+    def _is_needed(self, fold: UOp, scope: Scope) -> SsaValue:
+        """Whether a rare fold is, for any of its unrolled results."""
+        emit, outputs = self.emit, self._live_outputs(fold, scope)
+        flags = [self.value(fold.value.src[0], scope, at) for at in outputs]
+        flag = functools.reduce(functools.partial(emit.alu, Ops.OR), flags or [emit.true])
+        return flag if flag.lanes == 1 else emit.pure(SsaOp.ANY, flag.dtype, 1, (flag,))
 
     def fold_value(self, fold: UOp, scope: Scope, at: Position) -> SsaValue:
         """Moves lanes about if the reader's vector axis is not the fold's."""

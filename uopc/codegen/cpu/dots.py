@@ -17,10 +17,10 @@ from uopc.codegen.scope import Position, Scope
 from uopc.codegen.ssa import SsaOp, SsaValue
 from uopc.dtype import by_name
 from uopc.ir.combiner import reduces_tuples
+from uopc.ir.dot_instructions import DotInstruction
 from uopc.ir.kernel import own_guards, size_of
 from uopc.ir.ops import Ops
 from uopc.ir.uop import UOp
-from uopc.target import DotInstruction
 
 _BLOCK = 4  # The lanes of a matrix instruction's result.
 

@@ -206,6 +206,8 @@ class _LlvmRenderer:
                 return vector
             zeros = f"<{value.lanes} x i32> zeroinitializer"
             return self._let(f"shufflevector {ty} {vector}, {ty} poison, {zeros}")
+        if op is SsaOp.ANY:
+            return self._any(src[0])
         if op is SsaOp.DOT:
             return self._dot(value)
         if op is SsaOp.EXTRACT:
@@ -286,14 +288,17 @@ class _LlvmRenderer:
             opcode = "sext" if source.kind == "signed" else "zext"
         return self._let(f"{opcode} {operand} to {ty}")
 
+    def _any(self, flags: SsaValue) -> str:
+        if flags.lanes == 1:
+            return self._name(flags)
+        bits = self._let(f"bitcast {self._typed(flags)} to i{flags.lanes}")
+        return self._let(f"icmp ne i{flags.lanes} {bits}, 0")
+
     def _rarely(self, value: SsaValue) -> str:
         """If the condition holds in any lane, branches off to call libm for every lane."""
         condition, usual, *operands = value.src
         ty, element, lanes = _type(value), _element(value.dtype), value.lanes
-        flag = self._name(condition)
-        if lanes > 1:
-            bits = self._let(f"bitcast {self._typed(condition)} to i{lanes}")
-            flag = self._let(f"icmp ne i{lanes} {bits}, 0")
+        flag = self._any(condition)
         before, rare, after = self._label, self._new_name("rare"), self._new_name("done")
         self._lines.append(f"  br i1 {flag}, label %{rare}, label %{after}")
         self._start_block(rare)

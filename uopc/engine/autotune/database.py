@@ -1,4 +1,4 @@
-"""The results of searches: a JSON file per kernel and target."""
+"""The results of searches: a JSON file for each kernel or plan, and target."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from uopc.engine.autotune import location
 from uopc.engine.autotune.location import Machine as Machine
 from uopc.engine.autotune.location import folder as folder
+from uopc.ir.choices import Choice
 from uopc.ir.kernel import Kernel
 from uopc.ir.opts import Opt, parse_opt
 from uopc.opt.search.seeds import family_of
@@ -22,13 +23,13 @@ from uopc.util.files import exclusively, write_atomically
 from uopc.util.json_files import MALFORMED, checked, read_document
 from uopc.util.warn import warn
 
-FORMAT, VERSION = "uopc tuning entry", 1
-BUNDLE_FORMAT, BUNDLE_VERSION = "uopc tuning database", 1
+FORMAT, VERSION = "uopc tuning entry", 2
+BUNDLE_FORMAT, BUNDLE_VERSION = "uopc tuning database", 2
 
 
 class TuningEntry(NamedTuple):
     name: str
-    kernel: str  # The key of the unscheduled AST, in hex.
+    kernel: str  # The key of the unscheduled AST, or of a plan's graph, in hex.
     target: Machine
     opts: tuple[Opt, ...] | None = None  # None where nothing beat the heuristics.
     width: int = 0  # Of the beam. 0 if no search has finished.
@@ -38,6 +39,7 @@ class TuningEntry(NamedTuple):
     family: str = ""
     pinned: bool = False
     at_the_roof: bool = False  # The heuristics reach the roofline, so a search cannot gain.
+    choices: tuple[Choice, ...] = ()  # Only a plan has any, and it has no opts.
 
     @property
     def path(self) -> Path:
@@ -46,6 +48,7 @@ class TuningEntry(NamedTuple):
     def to_document(self) -> dict[str, Any]:
         opts = None if self.opts is None else [str(opt) for opt in self.opts]
         fields = self._asdict() | {"target": self.target._asdict(), "opts": opts}
+        fields["choices"] = [str(choice) for choice in self.choices]
         rounded = {k: float(f"{v:.4g}") for k, v in fields.items() if isinstance(v, float)}
         return {"format": FORMAT, "version": VERSION, **fields, **rounded}
 
@@ -61,11 +64,15 @@ def entry_of(document: Any) -> TuningEntry:
         if not isinstance(texts, list | None) or not all(isinstance(f, bool) for f in flags):
             raise ValueError('"opts" must be a list, and "pinned" and "at_the_roof" true or false')
         opts = None if texts is None else tuple([parse_opt(text) for text in texts])
+        if not isinstance(chosen := document.get("choices", []), list):
+            raise ValueError('"choices" must be a list')
+        choices = tuple(map(Choice.parse, chosen))
         times = [document.get(key) for key in ("seconds", "heuristic_seconds", "budget")]
         seconds, heuristic, budget = (None if t is None else _seconds(t) for t in times)
         return TuningEntry(
             str(document["name"]), document["kernel"], machine, opts, int(document["width"]),
-            seconds, heuristic, budget, str(document.get("family", "")), *flags,
+            seconds, heuristic, budget, str(document.get("family", "")), flags[0], flags[1],
+            choices,
         )  # fmt: skip
     except MALFORMED as error:
         raise ValueError(f"it lacks {error}" if isinstance(error, KeyError) else error) from None
@@ -88,6 +95,10 @@ def path_of(kernel: Kernel, target: Target) -> Path:
 
 def read(kernel: Kernel, target: Target, quietly: bool = False) -> TuningEntry | None:
     return _read(path_of(kernel, target), quietly)
+
+
+def read_plan(key: str, target: Target) -> TuningEntry | None:
+    return _read(TuningEntry("", key, Machine.of(target)).path)
 
 
 def _read(path: Path, quietly: bool = False) -> TuningEntry | None:
@@ -115,12 +126,22 @@ def entries(machine: Machine | None = None, quietly: bool = False) -> Iterator[T
 
 
 def similar(kernel: Kernel, target: Target, count: int) -> list[tuple[Opt, ...]]:
-    """The winning opts of the kernels of this family that are nearest in size."""
-    family, sizes = family_of(kernel), _log_sizes(kernel.name)
-    stored = entries(Machine.of(target), quietly=True)
-    related = [entry for entry in stored if entry.family == family and entry.opts]
+    """The winning opts of the kernels of this family that are nearest in size.
+
+    Before those come its likely predecessors, which had the same loops but were cut differently.
+    """
+    family, sizes, loops = family_of(kernel), _log_sizes(kernel.name), _loops_in(kernel.name)
+    stored = [entry for entry in entries(Machine.of(target), quietly=True) if entry.opts]
+    related = [x for x in stored if x.family == family or _loops_in(x.name) == loops]
     related.sort(key=lambda e: sum(map(abs, map(operator.sub, _log_sizes(e.name), sizes))))
+    related.sort(key=lambda entry: _loops_in(entry.name) != loops)
     return [entry.opts for entry in related[:count] if entry.opts]
+
+
+def _loops_in(name: str) -> tuple[float, float]:
+    """The iterations of a kernel's output loops and of its reductions, however they are nested."""
+    outputs, terms = (re.findall(rf"{kind}(\d{{1,18}})", name) for kind in "LR")
+    return math.prod(map(int, outputs)), math.prod(map(int, terms))
 
 
 def _log_sizes(name: str) -> list[float]:
@@ -134,7 +155,9 @@ def store(new: TuningEntry, replaces: Callable[[TuningEntry], bool] = lambda _: 
         if old is not None and not replaces(old):
             return False
         write_atomically(new.path, json.dumps(new.to_document(), indent=2).encode() + b"\n")
-    location.generation += new.opts != (old and old.opts)
+    location.generation += (new.opts, new.choices) != (
+        (old.opts, old.choices) if old else (None, ())
+    )
     return True
 
 
@@ -152,7 +175,8 @@ def is_better(new: TuningEntry, old: TuningEntry) -> bool:
 
     def merit(entry: TuningEntry) -> tuple[bool, float, int, float]:
         gain = (entry.heuristic_seconds or 1) / entry.seconds if entry.seconds else 1
-        return entry.pinned, gain if entry.opts is not None else 1, entry.width, entry.budget or 0
+        is_changed = entry.opts is not None or entry.choices
+        return entry.pinned, gain if is_changed else 1, entry.width, entry.budget or 0
 
     return (new.pinned and new != old) or merit(new) > merit(old)
 

@@ -38,11 +38,16 @@ def folder() -> Path:
 
 
 def stamps(ast_keys: list[str], target: Target) -> list[str]:
-    """For each kernel, a digest of its entry, or "" if it has none."""
+    """For each kernel or plan, a digest of its entry, or "" if it has none."""
     found = dict.fromkeys(ast_keys, "")
-    with contextlib.suppress(OSError, RuntimeError):
-        if (entries := folder() / str(Machine.of(target))).is_dir():
-            for key in found:
-                with contextlib.suppress(OSError):
-                    found[key] = hashlib.sha256((entries / f"{key}.json").read_bytes()).hexdigest()
+    for key in found if has_entries(target) else ():
+        with contextlib.suppress(OSError):
+            path = folder() / str(Machine.of(target)) / f"{key}.json"
+            found[key] = hashlib.sha256(path.read_bytes()).hexdigest()
     return [found[key] for key in ast_keys]
+
+
+def has_entries(target: Target) -> bool:
+    with contextlib.suppress(OSError, RuntimeError):
+        return (folder() / str(Machine.of(target))).is_dir()
+    return False

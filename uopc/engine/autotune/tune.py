@@ -20,13 +20,15 @@ from uopc.errors import DeviceError
 from uopc.ir.kernel import Kernel
 from uopc.opt.search.beam import beam
 from uopc.opt.search.model import CostModel, LearnedModel
+from uopc.opt.search.plans import PlanStrategy
 from uopc.opt.search.session import Search, SearchResult, Strategy, Trial, run
 from uopc.target import Target
 from uopc.util.progress import progress_bar
 from uopc.util.warn import warn
 
 # For each unit of the beam's width.
-SECONDS_PER_KERNEL, SECONDS_PER_PLAN = 4.0, 12.0
+SECONDS_PER_KERNEL, SECONDS_PER_PLAN, SECONDS_FOR_CHOICES = 4.0, 10.0, 10.0
+SHARE_FOR_CHOICES = 0.5  # Of BEAM_SECONDS, on top of it.
 SHORTEST_SEARCH = 0.5
 _LEAST_SECONDS = 8e-6  # A kernel this quick has nothing to gain that could be measured.
 _FULL_BUDGET_FROM = 1e-3  # A kernel with fewer seconds in a plan gets less, by the square root.
@@ -38,6 +40,7 @@ class Plugins(NamedTuple):
     strategy: Strategy | None = None
     model: CostModel | None = None
     log: str | os.PathLike[str] | None = None
+    plan_strategy: PlanStrategy | None = None
 
 
 _NO_PLUGINS = Plugins()
@@ -114,10 +117,10 @@ def _store_result(
     entry = database.blank_entry(kernel, target)._replace(
         opts=opts, width=width, seconds=seconds, heuristic_seconds=default, budget=budget
     )
-    _store(entry, earlier)
+    store(entry, earlier)
 
 
-def _store(entry: TuningEntry, earlier: TuningEntry | None) -> None:
+def store(entry: TuningEntry, earlier: TuningEntry | None) -> None:
     """Another process may have stored its own result since `earlier` was read."""
     try:
         database.store(
@@ -125,6 +128,12 @@ def _store(entry: TuningEntry, earlier: TuningEntry | None) -> None:
         )
     except OSError as error:
         warn(f"uopc cannot store a tuning result: {error}")
+
+
+def withdraw(kernel: Kernel, target: Target) -> None:
+    """Its schedule won on its own, and lost in its plan. The kernel still counts as searched."""
+    if (entry := database.read(kernel, target)) is not None and not entry.pinned:
+        store(entry._replace(opts=None, seconds=entry.heuristic_seconds), entry)
 
 
 class _Job(NamedTuple):
@@ -151,7 +160,7 @@ def _share_entries(group: SearchPeers, kernels: Sequence[Kernel], target: Target
     for documents in group.gather(list(mine.values())):
         for entry in map(database.entry_of, documents):
             if entry.target == database.Machine.of(target):
-                _store(entry, None)
+                store(entry, None)
 
 
 def _tune(kernels: Sequence[Kernel], target: Target, width: int, group: SearchPeers | None) -> bool:
@@ -239,5 +248,5 @@ def _time_heuristics(kernel: Kernel, target: Target) -> TuningEntry | None:
     entry = database.blank_entry(kernel, target)._replace(
         seconds=seconds, heuristic_seconds=seconds, at_the_roof=share >= _AT_THE_ROOF
     )
-    _store(entry, None)
+    store(entry, None)
     return entry

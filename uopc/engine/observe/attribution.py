@@ -21,7 +21,7 @@ from uopc.engine.flatten import FIRST_PLACE
 from uopc.engine.layout import PlanLayout
 from uopc.engine.observe.format import short_location
 from uopc.engine.observe.records import Edge, KernelRecord, Line
-from uopc.engine.observe.scheduled_kernel import ScheduledKernel
+from uopc.engine.observe.scheduled_kernel import BY_RECORD, ScheduledKernel
 from uopc.engine.placement import lifetimes_of
 from uopc.engine.signature import GraphSignature
 from uopc.engine.storage import size_in_bytes
@@ -110,11 +110,13 @@ class PlanAtCallSite:
             origin = self.origins[node_id]
             made = f"{op_name(origin)} at {short_location(origin.file, origin.line)}"
             boundaries.append(f"The {type_text} of {made} is stored: {reason}.")
-        return KernelRecord(
+        record = KernelRecord(
             kernel.name, kernel.target.device, self.ops[launch], self.lines[launch],
             kernel.unscheduled.flops, kernel.unscheduled.bytes_moved, opts_text(kernel.scheduler),
             kernel.opts_from, kernel.nest, "\n".join(boundaries),
         )  # fmt: skip
+        BY_RECORD[record] = kernel
+        return record
 
 
 def _with_added_nodes(node_ids: Mapping[UOp, int]) -> dict[UOp, int]:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 from uopc.codegen.cpu import decompose
 from uopc.engine.compile import scheduled, source_of
+from uopc.engine.observe.records import KernelRecord
 from uopc.ir.kernel import Kernel
 from uopc.ir.opts import Opt
 from uopc.ir.printer import listing
@@ -38,3 +40,7 @@ class ScheduledKernel:
         decomposed = decompose(after, converts_float16(self.target))
         stages = {"rangeify": self.unscheduled, "opts": after, "decompose": decomposed}
         return {name: listing([stage.ast]) for name, stage in stages.items()}
+
+
+# A record is plain data, which can be pickled. In this process it also leads back to its kernel.
+BY_RECORD: WeakKeyDictionary[KernelRecord, ScheduledKernel] = WeakKeyDictionary()

@@ -1,7 +1,7 @@
 """Prepares an imported Program for inference, where its weights never change.
 
-Work on those is hoisted by the compiler. What is left to do here is to find quantised products, to
-drop dead nodes, and to mark the convolutions whose weights can be transformed beforehand.
+Work on those is hoisted by the compiler. What is left to do here is to find quantised products, and
+to drop dead nodes.
 """
 
 from collections.abc import Mapping
@@ -12,23 +12,13 @@ from uopc.graph.check import CheckedGraph
 from uopc.graph.records import Parts
 from uopc.onnx.loading import MAIN
 from uopc.onnx.loading.quantised_groups import fuse_quantised_groups, mark_zero_points
-from uopc.onnx.ops.winograd import FROZEN_CONV
-from uopc.onnx.registry import type_of_op
-
-_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
 def prepare_for_inference(program: Program, weights: Mapping[str, Any]) -> None:
     fuse_quantised_groups(program.graphs[MAIN])
     mark_zero_points(program.graphs[MAIN], weights)
     checked, old = program._checked()[MAIN], program.graphs.pop(MAIN)
-    nodes, frozen = [], {None, *old.params}
-    for node in _live_nodes(checked):
-        kind = type_of_op(node.op)
-        if frozen.issuperset(node.inputs) and not kind.startswith(_RANDOM):
-            frozen.update(node.outputs)
-        is_marked = kind == "Conv" and node.inputs[1] in frozen
-        nodes.append(node._replace(op=FROZEN_CONV) if is_marked else node)
+    nodes = _live_nodes(checked)
     read = {name for node in nodes for name in node.inputs} | set(old.outputs.values())
     params = [spec for name, spec in old.params.items() if name in read]
     program.graph(MAIN)._add_parts(Parts([*old.inputs.values()], params, nodes, old.outputs))

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from uopc.decode.packed_weights import unpack_fields
 from uopc.dtype import dtypes
 from uopc.onnx.elements import name_of
+from uopc.onnx.ops.activations import IN_FUSED_PRODUCTS
+from uopc.onnx.ops.conv_pool import conv, geometry, window_op
+from uopc.onnx.ops.linalg import gemm
 from uopc.onnx.ops.shapes import axis_in, index_axis
-from uopc.onnx.registry import Refusal, op
+from uopc.onnx.registry import Refusal, op, unless_among
 from uopc.tensor import Tensor
 
 contrib_op = functools.partial(op, domain="com.microsoft", symbolic=True)
+_refuses_activation = unless_among(activation=IN_FUSED_PRODUCTS)
 _WITH_STATISTICS = (0, None, None, 0)  # The mean and inv_std are float32 for any input.
 
 
@@ -177,3 +181,32 @@ def gather_block_quantized(
     picked = index_axis(table, axis, is_inside.where(indices, 0))
     is_inside = is_inside.reshape(*indices.shape, *[1] * (data.ndim - axis - 1))
     return is_inside.where(picked, 0).cast(scales.dtype)
+
+
+def _activated(x: Tensor, name: str, numbers: Sequence[float]) -> Tensor:
+    """onnxruntime has no defaults for the numbers here."""
+    function, defaults = IN_FUSED_PRODUCTS[name]
+    if len(numbers) != len(defaults):
+        raise ValueError(f"{name!r} takes {len(defaults)} parameters, and has {len(numbers)}")
+    return function(x, *numbers)
+
+
+@window_op(
+    "FusedConv", domain="com.microsoft", refuses=_refuses_activation, forwards_to=[conv, geometry]
+)
+def fused_conv(
+    x: Tensor, w: Tensor, bias: Tensor | None = None, added: Tensor | None = None, *,
+    activation: str = "", activation_params: Sequence[float] = (), **window: Any,
+) -> Tensor:  # fmt: skip
+    y = conv(x, w, bias, **window)
+    return _activated(y if added is None else y + added, activation, activation_params)
+
+
+@contrib_op("FusedGemm", refuses=_refuses_activation, forwards_to=[gemm])
+def fused_gemm(
+    a: Tensor, b: Tensor, c: Tensor | None = None, *, activation: str = "",
+    activation_alpha: float | None = None, activation_beta: float | None = None,
+    activation_gamma: float | None = None, **named: Any,
+) -> Tensor:  # fmt: skip
+    given = [x for x in (activation_alpha, activation_beta, activation_gamma) if x is not None]
+    return _activated(gemm(a, b, c, **named), activation, given)

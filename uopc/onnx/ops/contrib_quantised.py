@@ -1,4 +1,4 @@
-"""The operators that onnxruntime's quantiser writes, and the products that its optimiser fuses.
+"""The operators that onnxruntime's quantiser writes, and those that its optimiser makes of them.
 
 Products run in integers. The others dequantise, work in float32 and quantise, all in one kernel.
 """
@@ -11,24 +11,22 @@ from typing import Any
 from uopc.dtype import DType
 from uopc.onnx.elements import element_for
 from uopc.onnx.ops import contrib_attention, norms, quantised, recurrent
-from uopc.onnx.ops.activations import IN_FUSED_PRODUCTS
 from uopc.onnx.ops.contrib import contrib_op, embed_layer_normalization, unless_unset
 from uopc.onnx.ops.conv_pool import average_pool, conv, geometry, window_op
-from uopc.onnx.ops.integer_products import by_column, by_row, matmul_integer, qlinear_conv
-from uopc.onnx.ops.linalg import gemm
+from uopc.onnx.ops.integer_products import by_row, matmul_integer, qlinear_conv, scalar_if_single
 from uopc.onnx.ops.quantised import centred, dynamic_quantize_linear, saturated
 from uopc.onnx.ops.shapes import axis_in
-from uopc.onnx.registry import family, unless_among
+from uopc.onnx.registry import family
 from uopc.tensor import Tensor
-
-_refuses_activation = unless_among(activation=IN_FUSED_PRODUCTS)
 
 contrib_op("QuantizeLinear", typed_like=(2,))(quantised.quantize_linear)
 contrib_op("DequantizeLinear", typed_like=(1,))(quantised.dequantize_linear)
 
 
 def _real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    return centred(x, None if zero is None else by_column(zero)).float() * by_column(scale)
+    return centred(x, None if zero is None else scalar_if_single(zero)).float() * scalar_if_single(
+        scale
+    )
 
 
 def _quantised(y: Tensor, scale: Tensor | None, zero: Tensor | None, dtype: DType) -> Tensor:
@@ -135,8 +133,10 @@ def qgemm(
     c: Tensor | None = None, y_scale: Tensor | None = None, y_zero: Tensor | None = None, *,
     alpha: float = 1.0, transA: int = 0, transB: int = 0,
 ) -> Tensor:  # fmt: skip
+    if (y_scale is None) != (y_zero is None):
+        raise ValueError("the output needs both a scale and a zero point, or neither")
     total = matmul_integer(a.T if transA else a, b.T if transB else b, a_zero, b_zero)
-    y = (total if c is None else total + c).float() * (alpha * a_scale * by_column(b_scale))
+    y = (total if c is None else total + c).float() * (alpha * a_scale * scalar_if_single(b_scale))
     return y if y_zero is None else _quantised(y, y_scale, y_zero, y_zero.dtype)
 
 
@@ -145,7 +145,7 @@ def matmul_integer_to_float(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, a_zero: Tensor | None = None,
     b_zero: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    y = matmul_integer(a, b, a_zero, b_zero).float() * (by_row(a_scale) * by_column(b_scale))
+    y = matmul_integer(a, b, a_zero, b_zero).float() * (by_row(a_scale) * scalar_if_single(b_scale))
     return y if bias is None else y + bias
 
 
@@ -183,35 +183,6 @@ def quantised_embed_layer_normalization(
     )
     tensors = words, places, segments, gamma, beta, mask
     return embed_layer_normalization(input_ids, segment_ids, *tensors, epsilon=epsilon)
-
-
-def _activated(x: Tensor, name: str, numbers: Sequence[float]) -> Tensor:
-    """onnxruntime has no defaults for the numbers here."""
-    function, defaults = IN_FUSED_PRODUCTS[name]
-    if len(numbers) != len(defaults):
-        raise ValueError(f"{name!r} takes {len(defaults)} parameters, and has {len(numbers)}")
-    return function(x, *numbers)
-
-
-@window_op(
-    "FusedConv", domain="com.microsoft", refuses=_refuses_activation, forwards_to=[conv, geometry]
-)
-def fused_conv(
-    x: Tensor, w: Tensor, bias: Tensor | None = None, added: Tensor | None = None, *,
-    activation: str = "", activation_params: Sequence[float] = (), **window: Any,
-) -> Tensor:  # fmt: skip
-    y = conv(x, w, bias, **window)
-    return _activated(y if added is None else y + added, activation, activation_params)
-
-
-@contrib_op("FusedGemm", refuses=_refuses_activation, forwards_to=[gemm])
-def fused_gemm(
-    a: Tensor, b: Tensor, c: Tensor | None = None, *, activation: str = "",
-    activation_alpha: float | None = None, activation_beta: float | None = None,
-    activation_gamma: float | None = None, **named: Any,
-) -> Tensor:  # fmt: skip
-    given = [x for x in (activation_alpha, activation_beta, activation_gamma) if x is not None]
-    return _activated(gemm(a, b, c, **named), activation, given)
 
 
 @contrib_op(

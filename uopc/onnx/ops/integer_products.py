@@ -13,6 +13,7 @@ import numpy as np
 
 from uopc.dtype import DType, dtypes
 from uopc.ir import dag
+from uopc.ir.dot_instructions import dot_instructions
 from uopc.ir.narrow_products import with_other_sign
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.symbolic import as_dim
@@ -22,7 +23,7 @@ from uopc.onnx.ops.conv_pool import Sizes, conv, geometry, taps_of, window_op
 from uopc.onnx.ops.quantised import centred, per_element, saturated
 from uopc.onnx.registry import op
 from uopc.onnx.values import AnyValue, Host, type_of
-from uopc.target import Target, dot_instructions
+from uopc.target import Target
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed
 
@@ -57,10 +58,14 @@ def _activation_type() -> DType:
 
 
 def by_row(values: Tensor) -> Tensor:
-    return values.unsqueeze(1) if values.ndim == 1 and values.numel() != 1 else by_column(values)
+    return (
+        values.unsqueeze(1)
+        if values.ndim == 1 and values.numel() != 1
+        else scalar_if_single(values)
+    )
 
 
-def by_column(values: Tensor) -> Tensor:
+def scalar_if_single(values: Tensor) -> Tensor:
     return values.reshape(()) if values.numel() == 1 else values
 
 
@@ -69,7 +74,7 @@ def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     a_zero = None if a_zero is None else by_row(a_zero)
-    b_zero = None if b_zero is None else by_column(b_zero)
+    b_zero = None if b_zero is None else scalar_if_single(b_zero)
     if a.dtype not in BYTES or b.dtype not in BYTES or min(a.ndim, b.ndim) < 2:
         return centred(a, a_zero) @ centred(b, b_zero)
     (a, a_zero), (b, b_zero) = (
@@ -89,7 +94,7 @@ def qlinear_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor,
     y_scale: Tensor, y_zero: Tensor, *, input_types: Sequence[int],
 ) -> Tensor:  # fmt: skip
-    scale = by_row(a_scale).float() * by_column(b_scale) / by_row(y_scale)
+    scale = by_row(a_scale).float() * scalar_if_single(b_scale) / by_row(y_scale)
     ratio = matmul_integer(a, b, a_zero, b_zero).float() * scale
     if y_zero.dtype.is_float:
         return round_to_narrow(ratio + by_row(y_zero), input_types[7])

@@ -6,10 +6,12 @@ integers if those allow it, and otherwise just as the nodes that it replaced.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from uopc.dtype import dtypes
+from uopc.ir.uop import upper
 from uopc.onnx.elements import element_for
 from uopc.onnx.ops.conv_pool import conv, geometry
 from uopc.onnx.ops.integer_products import BYTES, conv_integer, matmul_integer
@@ -21,6 +23,7 @@ from uopc.onnx.values import Unwidened
 from uopc.tensor import Tensor
 
 QDQ_PRODUCT = "uopc.QdqProduct-1"
+_MAX_DEPTH = dtypes.int32.max // 255**2  # A longer sum could overflow, which the model's cannot.
 
 
 class _Quantised(NamedTuple):
@@ -54,7 +57,13 @@ def qdq_product(
     left, right = _Quantised(x, x_scale, x_zero, x_axis), _Quantised(w, w_scale, w_zero, w_axis)
     is_transposed = kind == "Conv" or own.get("transB")
     is_plain = x.ndim > 1 and w.ndim > 1 and not own.get("transA") and own.get("beta", 1) == 1
-    if is_plain and left.is_bytes(None) and right.is_bytes(0 if is_transposed else w.ndim - 1):
+    depth = math.prod(map(upper, w.shape[1:] if is_transposed else w.shape[-2:-1]))
+    if (
+        is_plain
+        and depth <= _MAX_DEPTH
+        and left.is_bytes(None)
+        and right.is_bytes(0 if is_transposed else w.ndim - 1)
+    ):
         if kind == "Conv":
             total, axis = conv_integer(x, w, x_zero, w_zero, **own), 1
             bias = None if bias is None else per_element(bias, total, axis)

@@ -15,6 +15,7 @@ from uopc.onnx.registry import op, unless_among
 from uopc.onnx.values import Unwidened, as_float, require_shape
 from uopc.tensor import Tensor
 from uopc.tensor.arguments import fixed, replace_axis
+from uopc.tensor.sizes import at_most
 
 _BLOCK = 32  # The elements in a block of each GGUF format that is supported.
 # Adding it rounds a float32 to a whole number, which is then the low bits in two's complement.
@@ -86,6 +87,7 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The range, which always includes 0, is found a row at a time, since threads share rows."""
     x = x._stored()
     rows = x.reshape(-1, x.shape[-1]) if x.ndim > 1 and x.shape[-1] != 0 else x.reshape(1, -1)
+    rows = rows if at_most(1, x.numel()) else Tensor.zeros(1, 1, dtype=x.dtype)
     high, low = (side.max(1)._stored().max().maximum(0) for side in (rows, -rows))
     scale = (high + low).ne(0).where((high + low) / 255, 1)._stored()
     zero = saturated(low / scale, None, TensorProto.UINT8)._stored()

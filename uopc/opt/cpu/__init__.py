@@ -66,7 +66,7 @@ def _with_dot_instructions(scheduler: Scheduler) -> Scheduler:
 
 def _is_worth_assembling(kernel: Kernel, fold: UOp, target: Target) -> bool:
     operands = gemm_operands(kernel, fold)
-    if not any(operand.value.op is Ops.OR for operand in operands):  # One part for each term.
+    if not any(operand.is_built_by_terms for operand in operands):
         return True
     if (tile := best_tile(kernel, fold, target)) is None:
         return False

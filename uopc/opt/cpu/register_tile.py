@@ -45,6 +45,11 @@ class TileOperand(NamedTuple):
     is_assembled: bool = False  # Whether it is a word of a dot instruction that no one load gives.
 
     @property
+    def is_built_by_terms(self) -> bool:
+        """Whether it is assembled from a part for each term, and not by work on a whole word."""
+        return self.is_assembled and self.value.op is Ops.OR
+
+    @property
     def is_widened(self) -> bool:
         """Whether it is converted from a narrower type, such as bf16 or quantised weights."""
         is_narrow = self.load is not None and is_unpacked_from(self.value, self.load)

@@ -26,6 +26,7 @@ from uopc.ir.uop import UOp
 from uopc.opt.builder import ScheduleBuilder, ids
 from uopc.opt.cpu.gemv import has_group_products, schedule_group_products, tile_dot_products
 from uopc.opt.cpu.register_tile import gemm_operands
+from uopc.opt.cpu.selections import is_a_transform, schedule_transform, selecting_axes
 from uopc.opt.cpu.threads import growth
 from uopc.opt.queries import (
     accesses_in,
@@ -43,6 +44,11 @@ def schedule_untiled(builder: ScheduleBuilder) -> None:
     kernel, target = builder.kernel, builder.target
     if has_group_products(kernel) and schedule_group_products(builder):
         return
+    if is_a_transform(kernel):
+        schedule_transform(builder)
+        return
+    for rng in selecting_axes(kernel) if kernel.reduces else ():
+        builder.split(OptOps.UPCAST, rng.arg.id, size_of(rng))
     parallel = _vectorize(builder)
     if target.threads > 1:
         work = sum(_work(b) * iterations(b) for b in kernel.blocks) * growth(kernel)

@@ -62,7 +62,7 @@ def use_dot_instruction(kernel: Kernel, rng: UOp | None, target: Target) -> Kern
         raise OverLimit("this CPU has no dot instruction for a sum of products in this kernel")
     if rng.arg.type is not AxisType.REDUCE or rng.arg.ordered or has_guard_on(fold, [rng]):
         raise WrongAxisType("a dot instruction needs an R axis that has no tail or mask")
-    trips = sym.ceildiv(trip_count(rng), match.group)
+    trips = sym.ceildiv(trip_count(rng), match.terms_per_word)
     new = [] if trips == 1 else [make_range(rng.arg, trips)]
     ranges = [x for old in own_ranges(fold) for x in (new if old is rng else [old])]
     if not ranges:
@@ -81,8 +81,13 @@ class _Groups:
     """The axis `old`, as `counter` groups of terms."""
 
     def __init__(self, old: UOp, counter: UOp, match: DotMatch) -> None:
-        self._old, self._counter, self._size, self._word = old, counter, match.group, match.word
-        self._has_a_tail = sym.exact_quotient(trip_count(old), match.group) is None
+        self._old, self._counter, self._size, self._word = (
+            old,
+            counter,
+            match.terms_per_word,
+            match.word,
+        )
+        self._has_a_tail = sym.exact_quotient(trip_count(old), match.terms_per_word) is None
 
     def word(self, value: UOp, dtype: DType) -> UOp:
         """A group of `value`'s elements as `dtype`, the first in the lowest bits."""

@@ -37,7 +37,9 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from uopc import settings
 from uopc.dtype import default_types
-from uopc.engine.locks import LOCK
+from uopc.engine.locks import COMPILER_LOCK, LOCK
+from uopc.errors import JitError
+from uopc.ir.kernel import Kernel
 from uopc.tensor.autograd.tape import mode
 from uopc.tensor.jit.cache_key import FlatArguments, key_of, key_of_each
 from uopc.tensor.jit.compiled_call import Replay
@@ -138,6 +140,16 @@ class jit(Generic[P, R]):
         """Forgets every trace."""
         with LOCK:
             self._plans.clear()
+
+    def kernels(self) -> list[Kernel]:
+        """The different kernels of all its plans so far, unscheduled, for `uopc.tuning`."""
+        with LOCK, COMPILER_LOCK:
+            families = filter(None, map(self._plans.peek, reversed(self._plans.latest_keys())))
+            calls = [x for family in families for cache in family.caches() for x in cache.calls()]
+            if not (plans := [call.plan for call in calls if call.plan is not None]):
+                raise JitError(f"kernels: {self._name()} has no plan yet: call it first")
+            layouts = [bound.plan.layout(bound.signature) for bound in plans]
+        return list({kernel.ast: kernel for x in layouts for kernel in x.kernels()}.values())
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if mode.trace is not None:

@@ -19,6 +19,7 @@ from uopc.engine.storage import MutationEpoch, Storage, buffer
 from uopc.engine.table import Table
 from uopc.engine.transfer import move
 from uopc.ir import dag
+from uopc.ir.ops import Ops
 from uopc.ir.symbolic import variables_in
 from uopc.ir.uop import UOp
 from uopc.tensor import layout
@@ -212,9 +213,18 @@ class CompiledCall:
             (x for x, is_so in reasons.items() if is_so), ""
         )
 
-    def _compile(self) -> BoundPlan:
+    def _versions_of(self, inputs: Sequence[Tensor]) -> dict[UOp, UOp]:
+        """A dense value for each placeholder, on which a search can run."""
+        realize_with_the_lock([inputs[index]._storage for index in self.trace.placeholders])
+        values = {x: inputs[index]._read()[0] for index, x in self.trace.placeholders.items()}
+        views = {x: Storage(y, self._device) for x, y in values.items() if y.op is not Ops.BUFFER}
+        realize_with_the_lock([*views.values()])
+        return values | {x: storage.value for x, storage in views.items()}
+
+    def _compile(self, inputs: Sequence[Tensor], bindings: Bindings) -> BoundPlan:
         placeholders, implicit = self.trace.placeholders, self.guard.implicit_indices
-        plan = bind_plan(self.graph(), set(self.frozen().values()), self._may_share)
+        frozen, versions = set(self.frozen().values()), functools.partial(self._versions_of, inputs)
+        plan = bind_plan(self.graph(), frozen, self._may_share, versions, bindings)
         self.guard.forget_closure()
         sources = set(plan.hoisted.sources)
         self._hoisted_from = {i: node for i, node in placeholders.items() if node in sources}
@@ -235,7 +245,7 @@ class CompiledCall:
 
         If a shortcut could have made this run, it is appended to `replays`.
         """
-        plan = self.plan or self._compile()
+        plan = self.plan or self._compile(tensors, bindings)
         for index, requires_grad in self._new_requires_grad.items():
             tensors[index].requires_grad = requires_grad
         cached = tensors if isinstance(tensors, CachedInputs) else None
@@ -244,7 +254,7 @@ class CompiledCall:
         if cached and cached.closure.epoch is MutationEpoch.current:
             used, self._refreshes = self._used_arguments, 0
         else:
-            cached, plan = None, self._realize_and_hoist(tensors)
+            cached, plan = None, self._realize_and_hoist(tensors, bindings)
             used = self._used
         leaves = self.trace.tape_leaves
         before = [tensors[index]._read() for index in leaves] if self._is_differentiable else ()
@@ -297,11 +307,11 @@ class CompiledCall:
         is_brief = plan.plan.is_brief(table) and not self._is_differentiable
         return is_in_order and has_stable_closure and is_plain and is_brief
 
-    def _realize_and_hoist(self, inputs: Sequence[Tensor]) -> BoundPlan:
+    def _realize_and_hoist(self, inputs: Sequence[Tensor], bindings: Bindings) -> BoundPlan:
         """Both may let other threads in, so it goes on until there is nothing left to do."""
         refreshes, self._refreshes = self._refreshes, 0
         while True:
-            plan = self.plan or self._compile()
+            plan = self.plan or self._compile(inputs, bindings)
             realize_with_the_lock([inputs[i]._storage for i in (*self._used, *self._hoisted_from)])
             # After a `read`, any write makes a new version.
             versions = {x: inputs[index]._storage.read() for index, x in self._hoisted_from.items()}

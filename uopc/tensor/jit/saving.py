@@ -128,10 +128,9 @@ def saved_call(traced: Traced, state: Mapping[str, Tensor]) -> SavedCall | None:
     if bound is None or bound.graph.device != "CPU" or not bound.plan.is_settled:
         return None
     executable, state = bound.plan.executable, {**state, **generator_state()}
+    plan = executable.spec._replace(choices_stamp=bound.choices_stamp)
     try:
-        spec, constants = describe(
-            traced, bound.signature, executable.spec, bound.plan.sizes, state
-        )
+        spec, constants = describe(traced, bound.signature, plan, bound.plan.sizes, state)
     except CannotSave:
         return None
     return SavedCall(

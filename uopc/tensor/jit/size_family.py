@@ -69,6 +69,10 @@ class SizeFamily:
     def has_traced(self) -> bool:
         return bool(self._own)
 
+    def caches(self) -> list[TraceCache]:
+        fixed = filter(None, map(self._fixed.peek, reversed(self._fixed.latest_keys())))
+        return [*fixed, *(pattern.cache for pattern in self._patterns)]
+
     def replay(self, flat: FlatArguments) -> Any:
         """The call's result, or MISSING if the function has to be traced."""
         sizes, bindings, reason = tuple(flat.sizes), flat.bindings, ""

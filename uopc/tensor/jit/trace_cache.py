@@ -81,6 +81,10 @@ class TraceCache:
         self._lifted: dict[AccessPath, None] = {}  # Paths that have led to different tensors.
         self._last_seen: dict[AccessPath, weakref.ref[Tensor]] = {}  # What the other paths led to.
 
+    def calls(self) -> list[CompiledCall]:
+        """The oldest first."""
+        return [cached.compiled for cached in reversed(self._traces)]
+
     @property
     def is_full(self) -> bool:
         return len(self._traces) == _MAX_TRACES or self._misses >= _MAX_MISSES

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from uopc import settings
 from uopc.dtype import dtypes
 from uopc.engine.transfer import DeviceCopy
 from uopc.errors import DTypeError, GradientError, ShapeError
@@ -129,6 +130,8 @@ def _matching(op: str, new: Any, old: Tensor) -> Tensor:
     if isinstance(new, kinds):
         return old.full_like(new)
     tensor = _as_tensor(op, "the state", new)
+    if settings.current().autocast and tensor.dtype.is_float and old.dtype.is_float:
+        tensor = tensor.cast(old.dtype)  # A product or a sum may have changed it.
     if tensor.dtype is not old.dtype:
         raise DTypeError(f"{op}: a {old.dtype.name} in the state became a {tensor.dtype.name}")
     if not same_shape(tensor.shape, old.shape):

@@ -1,0 +1,208 @@
+"""What BEAM does with a whole graph: it searches its choices, and then its kernels' schedules.
+
+Schedules are found on buffers of their own, so each winner is timed once more in its place. Last,
+the result must beat the plan that the search began with.
+"""
+
+from __future__ import annotations
+
+import statistics
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from uopc import settings
+from uopc.engine.autotune import database, tune
+from uopc.engine.autotune.stored_choices import plan_key
+from uopc.engine.plan_search.runs import MIN_GAIN, CheckFailed, Expected, Inputs, PlanRun, compare
+from uopc.engine.planner import make_plan
+from uopc.engine.signature import GraphSignature, PlanForm
+from uopc.engine.storage import memory_of
+from uopc.errors import CompileError
+from uopc.ir import symbolic as sym
+from uopc.ir.choices import Choice, Chooser
+from uopc.ir.ops import Ops
+from uopc.ir.uop import UOp
+from uopc.opt.search.plans import PlanSearch, PlanTrial, greedy, run_plan_search
+from uopc.params.choices import CHOICES
+from uopc.target import Target
+from uopc.util.progress import progress_bar
+
+_LEAST_SECONDS = 100e-6  # A quicker plan has only its kernels searched.
+_FULL_BUDGET_FROM = 10e-3  # A quicker one gets less, by the square root.
+_MAX_STATE_BYTES = 2 << 30  # The search holds two more copies of what a plan overwrites.
+_ROUNDS = 7
+
+
+class Subject(NamedTuple):
+    """A graph to be searched. `prepare` gives a candidate's graph, and its hoisted values."""
+
+    key: str
+    target: Target
+    signature: GraphSignature  # Before any choice.
+    inputs: Callable[[], Inputs]
+    frozen: Sequence[UOp]
+    prepare: Callable[[Chooser], tuple[GraphSignature, PlanForm, Mapping[UOp, Any]]]
+
+
+def tune_graph(
+    signature: GraphSignature, form: PlanForm, sizes: Sequence[int], target: Target
+) -> None:
+    """For a graph that is about to be realized."""
+
+    def inputs() -> Inputs:
+        nodes = [*signature.buffers, *(x for x in signature.overwritten if x is not None)]
+        return Inputs({node: memory_of(node) for node in nodes}, signature.overwritten, {}, sizes)
+
+    key = plan_key(signature, form)
+    tune_subject(Subject(key, target, signature, inputs, (), lambda _: (signature, form, {})))
+
+
+def tune_subject(subject: Subject) -> None:
+    now, signature = settings.current(), subject.signature
+    if now.noopt or subject.target.is_gpu or signature.host_calls or signature.repeat:
+        return
+    state = sum(sym.typical_bytes(node) for node in signature.overwritten if node is not None)
+    if state > _MAX_STATE_BYTES or _rough_seconds(signature) < _LEAST_SECONDS:
+        return
+    earlier = database.read_plan(subject.key, subject.target)
+    if earlier is not None and (earlier.pinned or earlier.width >= now.beam):
+        return
+    try:
+        tuner = _PlanTuner(subject, earlier)
+    except CheckFailed:
+        return
+    tuner.search_choices(now.beam)
+    tuner.search_schedules(now.beam)
+    tuner.conclude(now.beam)
+
+
+def _rough_seconds(signature: GraphSignature) -> float:
+    sums = [node.source for node in signature.nodes_by_id() if node.op is Ops.REDUCE]
+    nbytes = sum(map(sym.typical_bytes, (*signature.buffers, *signature.outputs)))
+    return CHOICES.seconds(sum(sym.elements(terms.shape) for terms in sums), nbytes // 2)
+
+
+class _PlanTuner:
+    def __init__(self, subject: Subject, earlier: database.TuningEntry | None) -> None:
+        self._subject, self._earlier, self._inputs = subject, earlier, subject.inputs()
+        self._first, trial = self._build(())
+        types = [value.dtype for value in subject.signature.outputs]
+        self._expected = Expected(self._first, types, subject.frozen)
+        seconds = statistics.median(self._first.times(False).total() for _ in range(3))
+        self._best_run, self._best = self._first, trial._replace(seconds=seconds)
+        self._on_trial: Callable[[], object] = lambda: None
+        self._has_tried = False
+
+    def _build(self, choices: Sequence[Choice]) -> tuple[PlanRun, PlanTrial]:
+        """The trial has no time yet. It keeps the choices whose sites the plan still has."""
+        chooser, target = Chooser(choices, records=True), self._subject.target
+        with settings.Context(BEAM=0):
+            signature, form, hoisted = self._subject.prepare(chooser)
+            made = make_plan(signature, target, form, chooser)
+        used = tuple([choice for choice in choices if choice in chooser.used])
+        trial = PlanTrial(used, tuple(chooser.decisions.values()), 0.0)
+        return PlanRun(signature, made, target, self._inputs, hoisted), trial
+
+    def measure(self, choices: Sequence[Choice], best: PlanTrial) -> tuple[PlanTrial, bool]:
+        self._on_trial()
+        self._has_tried = True
+        try:
+            run, trial = self._build(choices)
+            error = "" if self._expected.agrees_with(run) else "its results differ too much"
+        except (CheckFailed, CompileError, MemoryError) as fault:
+            trial, error = PlanTrial(tuple(choices), (), 0.0), f"{type(fault).__name__}: {fault}"
+        changes = " ".join(str(choice) for choice in choices if choice not in best.choices)
+        if error:
+            _debug(f"{changes}: {error}")
+            return trial._replace(seconds=float("inf"), correct=False, error=error), False
+        ratio, seconds = compare(self._best_run, run)
+        _debug(f"{changes}: {seconds * 1e6:.0f} us to {seconds * ratio * 1e6:.0f} us")
+        trial = trial._replace(
+            seconds=best.seconds * (1 - min(seconds / best.seconds, 1) * (1 - ratio))
+        )
+        if is_better := ratio < 1 - MIN_GAIN:
+            self._best_run, self._best = run, trial
+        return trial, is_better
+
+    def search_choices(self, width: int) -> None:
+        worth = min(self._best.seconds / _FULL_BUDGET_FROM, 1) ** 0.5
+        given = settings.current().beam_seconds * tune.SHARE_FOR_CHOICES
+        search = PlanSearch(self, self._best, given or width * tune.SECONDS_FOR_CHOICES * worth)
+
+        def resumed(search: PlanSearch) -> None:
+            if self._earlier is not None and self._earlier.choices:
+                search.measure(self._earlier.choices)
+            (tune.plugins.get().plan_strategy or greedy)(search)
+
+        with progress_bar(desc=f"BEAM={width}", unit="plan", leave=False, delay=1) as bar:
+            self._on_trial = bar.update
+            try:
+                run_plan_search(search, resumed)
+            finally:  # After Ctrl-C the entry is used, and the next search resumes from it.
+                self._store(0, self._best.choices, self._best.seconds, search.trials[0].seconds)
+
+    def search_schedules(self, width: int) -> None:
+        before, target = self._best_run, self._subject.target
+        kernels = [call.kernel for call in before.made.layout.launches.values()]
+        tune.tune_plan(kernels, target, width, on_all_ranks=False)
+        after, _ = self._build(self._best.choices)
+        pairs = zip(before.made.spec.kernels, after.made.spec.kernels, strict=True)
+        found = zip(after.made.layout.kernels(), pairs, strict=True)
+        changed = {kernel: (old, new) for kernel, (old, new) in found if old.opts != new.opts}
+        if changed and before.is_straight:
+            rounds = [(before.times(), after.times()) for _ in range(_ROUNDS)]
+            for kernel, (old, new) in changed.items():
+                if statistics.median(b[new.code_key] / a[old.code_key] for a, b in rounds) > 1:
+                    tune.withdraw(kernel, target)
+            after, _ = self._build(self._best.choices)
+        self._best_run = after
+
+    def conclude(self, width: int) -> None:
+        ratio, seconds = compare(self._first, self._best_run, whole=True)
+        if ratio > 1 and self._best.choices:
+            self._best_run, self._best = self._build(())
+            ratio, seconds = compare(self._first, self._best_run, whole=True)
+        self._store(width, self._best.choices, seconds * ratio, seconds)
+        self._report(width, seconds, ratio)
+
+    def _report(self, width: int, seconds: float, ratio: float) -> None:
+        old = {kernel.code_key for kernel in self._first.made.spec.kernels}
+        kernels = self._best_run.made.spec.kernels
+        tuned = sum(kernel.opts is not None and kernel.code_key not in old for kernel in kernels)
+        places = {decision.taken: decision.places for decision in self._best.decisions}
+        changes = [f"{x} in {_counted(places.get(x, 1), 'place')}" for x in self._best.choices]
+        changes += [f"new schedules for {_counted(tuned, 'kernel')}"] * bool(tuned)
+        plan = f"BEAM={width}: a plan of {_counted(self._first.counts.total(), 'kernel')}"
+        if changes:
+            times = f"from {seconds * 1e3:.3g} to {seconds * ratio * 1e3:.3g} ms ({1 / ratio:.2f}x)"
+            print(f"{plan} went {times}, with", *changes, sep="\n  ", file=sys.stderr)
+        elif seconds or self._has_tried:
+            print(f"{plan} stays as it was: no change was faster", file=sys.stderr)
+
+    def _store(self, width: int, choices: tuple[Choice, ...], seconds: float, usual: float) -> None:
+        name, machine = (
+            f"plan_{self._first.counts.total()}",
+            database.Machine.of(self._subject.target),
+        )
+        entry = database.TuningEntry(
+            name,
+            self._subject.key,
+            machine,
+            None,
+            width,
+            seconds or None,
+            usual or None,
+            choices=choices,
+        )
+        tune.store(entry, self._earlier)
+        self._earlier = database.read_plan(self._subject.key, self._subject.target)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _debug(text: str) -> None:
+    if settings.current().debug >= 1:
+        print(f"search: {text}", file=sys.stderr)

@@ -1,0 +1,192 @@
+"""Runs a graph's candidate plans on its real inputs, to time them and to compare their results.
+
+Each launch is timed in its place, so the caches hold what the launches before it left there. What
+the graph overwrites is a copy, so the user's tensors stay as they are.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uopc.dtype import DType, dtypes, from_bfloat16_bits, storage_type
+from uopc.engine.executable import Executable
+from uopc.engine.plan_spec import Launch
+from uopc.engine.planner import NewPlan
+from uopc.engine.signature import GraphSignature, bits_of
+from uopc.engine.storage import size_in_bytes
+from uopc.engine.table import Table
+from uopc.ir.uop import UOp
+from uopc.runtime.cpu.memory import Memory
+from uopc.runtime.steps import StopIfSet
+from uopc.target import Target
+
+Array = np.ndarray[Any, Any]
+WHOLE = ""  # In place of a kernel's key, the time of a plan whose launches repeat in loops.
+MIN_GAIN = 0.03  # Of the time of the kernels that differ. Less is noise.
+_SHORTEST_ROUND, _LEAD, _MOST_ROUNDS = 4e-3, 4, 11
+_TOLERANCES = {
+    dtypes.float64: 1e-10,
+    dtypes.float32: 1e-4,
+    dtypes.float16: 4e-3,
+    dtypes.bfloat16: 3e-2,
+}
+# A result may also be off by this many times what it changes if the inputs lose their last bits.
+_NOISE, _SENSITIVITY_MARGIN = 1e-6, 30
+
+
+class CheckFailed(Exception):
+    """An index is out of range, so the real run will raise."""
+
+
+class Inputs:
+    """The memory of a graph's BUFFERs, and the values of its scalars."""
+
+    def __init__(
+        self, memories: Mapping[UOp, Any], overwritten: Sequence[UOp | None],
+        bound: Mapping[UOp, UOp], sizes: Sequence[int] = (),
+    ) -> None:  # fmt: skip
+        """`sizes` are those of a `SizePattern`."""
+        self.originals, self.bound, self.sizes = memories, bound, sizes
+        self.copies = {x: Memory(memories[x].nbytes) for x in overwritten if x is not None}
+
+    def restore(self) -> None:
+        for node, copy in self.copies.items():
+            np.copyto(np.asarray(copy), np.asarray(self.originals[node]))
+
+    def perturbed(self, frozen: Sequence[UOp]) -> Inputs:
+        """With the last bits of its floats changed."""
+        memories, rng = dict(self.originals), np.random.default_rng(0)
+        for node, memory in self.originals.items():
+            if node.dtype in (dtypes.float32, dtypes.float64) and node not in frozen:
+                values = np.asarray(memory).view(node.dtype.name)
+                memories[node] = Memory(memory.nbytes)
+                noise = 1 + _NOISE * rng.standard_normal(values.size, np.float32)
+                np.multiply(values, noise, out=np.asarray(memories[node]).view(values.dtype))
+        return Inputs(memories, list(self.copies), self.bound, self.sizes)
+
+
+class PlanRun:
+    """One candidate, ready to run. `hoisted` is the memory of the inputs that it alone has."""
+
+    def __init__(
+        self, signature: GraphSignature, made: NewPlan, target: Target, inputs: Inputs,
+        hoisted: Mapping[UOp, Any],
+    ) -> None:  # fmt: skip
+        self.made, self.inputs = made, inputs
+        self._signature, self._target, self._hoisted = signature, target, hoisted
+        self._executable = Executable(made.spec, made.kernels, target)
+        steps, keys = made.spec.steps, [kernel.code_key for kernel in made.spec.kernels]
+        self._launches = {n: keys[x.kernel] for n, x in enumerate(steps) if isinstance(x, Launch)}
+        self.is_straight = all(isinstance(step, Launch | StopIfSet) for step in steps)
+        self.counts = Counter(self._launches.values())
+
+        memories = {**inputs.originals, **inputs.copies, **hoisted}
+        self._outputs = [
+            _new_output(value) if old is None else inputs.copies[old]
+            for value, old in zip(signature.outputs, signature.overwritten, strict=True)
+        ]
+        self._table = table = Table(memories[node].address for node in signature.buffers)
+        table += [bits_of(inputs.bound.get(node, node)) for node in signature.scalars]
+        table += [0 if memory is None else memory.address for memory in self._outputs]
+        table += inputs.sizes
+        self._executable.prepare(table)
+
+    def on(self, inputs: Inputs) -> PlanRun:
+        return PlanRun(self._signature, self.made, self._target, inputs, self._hoisted)
+
+    def results(self) -> list[Array]:
+        self.inputs.restore()
+        if self._executable.run(self._table) >= 0:
+            raise CheckFailed
+        outputs = enumerate(self._outputs, self._signature.first_output_slot)
+        memories = [memory or self._table.allocated[slot] for slot, memory in outputs]
+        return [_values(x, y.dtype) for x, y in zip(memories, self._signature.outputs, strict=True)]
+
+    def times(self, by_kernel: bool = True) -> Counter[str]:
+        """The seconds of one run, by the key of each kernel's code."""
+        time, table, runs = self._executable.launch_list.time, self._table, 0
+        seconds: Any = Counter()
+        while not runs or seconds.total() < _SHORTEST_ROUND:
+            runs += 1
+            if not (by_kernel and self.is_straight):
+                seconds[WHOLE] += time(table, 0, len(self.made.spec.steps))
+                continue
+            for index, key in self._launches.items():
+                seconds[key] += time(table, index, index + 1)
+        return Counter({key: total / runs for key, total in seconds.items()})
+
+
+def _new_output(value: UOp) -> Memory | None:
+    """Zeros, since a graph may leave a part unwritten. The plan allocates one of symbolic size."""
+    if not isinstance(nbytes := size_in_bytes(value), int):
+        return None
+    np.asarray(memory := Memory(nbytes))[:] = 0
+    return memory
+
+
+def _values(memory: Any, dtype: DType) -> Array:
+    values = np.asarray(memory).view(storage_type(dtype))
+    return from_bfloat16_bits(values) if dtype is dtypes.bfloat16 else values.copy()
+
+
+class Comparison(NamedTuple):
+    ratio: float  # The second plan's time over the first one's, in the kernels that differ.
+    seconds: float  # Of those kernels in the first.
+
+
+def compare(first: PlanRun, second: PlanRun, whole: bool = False) -> Comparison:
+    """Runs them in turn, until one is clearly ahead."""
+    by_kernel = first.is_straight and second.is_straight and not whole
+    changed = {
+        key for key in first.counts | second.counts if first.counts[key] != second.counts[key]
+    }
+    if not changed:
+        return Comparison(1.0, 0.0)
+    first.inputs.restore()
+    pairs: list[list[float]] = []
+    while True:
+        times = [run.times(by_kernel) for run in (first, second)]
+        pairs.append([sum(each[key] for key in (*changed, WHOLE)) + 1e-9 for each in times])
+        ratios = [new / old for old, new in pairs]
+        lead = sum(1 if ratio < 1 - MIN_GAIN else -1 for ratio in ratios)
+        is_lost = not whole and min(ratios) > 1 + 0.4 / len(ratios) ** 2
+        if is_lost or (abs(lead) >= _LEAD and not whole) or len(ratios) >= _MOST_ROUNDS:
+            return Comparison(statistics.median(ratios), statistics.median(x for x, _ in pairs))
+
+
+class Expected:
+    """The results of the heuristics' plan, and how far another plan's may lie from them."""
+
+    def __init__(self, run: PlanRun, types: Sequence[DType], frozen: Sequence[UOp]) -> None:
+        self._run, self._frozen, self._results = run, frozen, run.results()
+        self._limits = [_TOLERANCES.get(dtype, 0.0) for dtype in types]
+        self._knows_sensitivity = False
+
+    def agrees_with(self, run: PlanRun) -> bool:
+        errors = [*map(_error, run.results(), self._results)]
+        if not self._knows_sensitivity and not all(map(float.__le__, errors, self._limits)):
+            # Some results are all rounding, such as Adam's step for a gradient that should be 0.
+            noisy = self._run.on(self._run.inputs.perturbed(self._frozen)).results()
+            changes = [_SENSITIVITY_MARGIN * x for x in map(_error, noisy, self._results)]
+            self._limits, self._knows_sensitivity = [*map(max, self._limits, changes)], True
+        return all(map(float.__le__, errors, self._limits))
+
+
+def _error(got: Array, expected: Array) -> float:
+    """Relative, over the whole array. Infinite unless the two agree on what is not finite."""
+    if np.array_equal(got, expected):
+        return 0.0
+    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(expected)
+    if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+        return float("inf")
+    with np.errstate(all="ignore"):
+        distance, size = (
+            np.abs(x).sum() for x in (got[finite] - expected[finite], expected[finite])
+        )
+        return float(np.nan_to_num(distance / size if distance else 0.0, nan=np.inf, posinf=np.inf))
