@@ -5,13 +5,14 @@ import mmap
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.guard_pages import between_guard_pages
 from tests.support.tuples import one_pass_argmax, short_blocks
-from uopc import Tensor, Variable, dtypes, tuning
+from uopc import Tensor, Variable, dtypes, jit, tuning
 from uopc.codegen.cpu import access, blocks
 from uopc.engine.backend import backend_for
 from uopc.engine.compile import build
@@ -211,3 +212,11 @@ def test_a_product_keeps_its_tile_in_registers(isa, fma, sizes):
             loops.append(block[: (block + "\n").index(f"{label}\n")])
     assert max(loop.count(fma) for loop in loops) >= 12
     assert not any("rsp" in loop or "[sp" in loop for loop in loops)
+
+
+def test_a_frozen_weights_next_panel_is_prefetched_while_the_rows_pass():
+    weight, x = Tensor.randn(256, 256).realize(), Tensor.randn(40, 256).realize()
+    product = jit(lambda x: x @ weight)
+    np.testing.assert_allclose(product(x).numpy(), x.numpy() @ weight.numpy(), atol=1e-3)
+    (kernel,) = product.kernels()
+    assert "i32 0, i32 2, i32 1)" in tuning.source(tuning.heuristic(kernel))  # To be read, into L2.

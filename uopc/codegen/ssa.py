@@ -33,7 +33,7 @@ class SsaOp(FastEnum):
     MULTIPLY_ADD = auto()  # Fused if that is faster.
 
     # On a CPU.
-    PREFETCH = auto()  # (pointer), which may point anywhere. arg: whether it is for writing.
+    PREFETCH = auto()  # (pointer), which may point anywhere. arg: Prefetch.
     DOT = auto()  # ([accumulator,] words, words). arg: the intrinsic, and the elements' type.
     ANY = auto()  # Whether any lane is true.
     SHUFFLE = auto()  # arg: which lanes to pick from the two sources, concatenated.
@@ -45,6 +45,14 @@ class SsaOp(FastEnum):
     WARP_SHUFFLE = auto()  # The source's value in the thread whose number is this one's xor `arg`.
     LOAD_MATRIX = auto()  # (pointer to a row). arg: whether it transposes.
     MMA = auto()  # (four words of A, two of B, four accumulators). arg: the type of A and B.
+
+
+class Prefetch(FastEnum):
+    """Each value is LLVM's flag for writing, and its level of locality."""
+
+    TO_READ = 0, 3
+    TO_WRITE = 1, 3
+    TO_L2 = 0, 2
 
 
 @dataclass(eq=False, slots=True)

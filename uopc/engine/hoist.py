@@ -8,6 +8,7 @@ A hoisted value stays in memory, so with few exceptions none is larger than what
 Results are never hoisted for their own sake: a function of its closure alone runs in every call.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -48,10 +49,11 @@ class _Frozen(NamedTuple):
     sources: frozenset[UOp]  # The BUFFERs that it reads.
     work: int  # Along its costliest chain of operations.
     has_slow_op: bool
+    growth: float = 1  # By Winograd's transform, which was chosen knowing what it costs.
 
     @property
     def source_bytes(self) -> int:
-        return sum(map(nbytes_of, self.sources))
+        return math.ceil(self.growth * sum(map(nbytes_of, self.sources)))
 
 
 def hoist(
@@ -117,7 +119,10 @@ def _after(node: UOp, behind: Sequence[_Frozen]) -> _Frozen:
         count = sym.elements(node.source.shape if node.op is Ops.REDUCE else node.shape)
         work += count * (_SLOW_OP_WORK if is_slow else 1)
     is_slow = is_slow or node.op is Ops.REDUCE or any(x.has_slow_op for x in behind)
-    return _Frozen(sources, work, is_slow)
+    growth = max([x.growth for x in behind], default=1)
+    if node.op is Ops.TRANSFORM:
+        growth *= nbytes_of(node) / nbytes_of(node.source)
+    return _Frozen(sources, work, is_slow, growth)
 
 
 def _chosen(read: Sequence[UOp], frozen: _FrozenValues) -> list[UOp]:

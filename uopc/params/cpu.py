@@ -72,6 +72,9 @@ class CpuParams:
     max_taps: int = 49  # to 7x7 stay whole inside a block.
     prepacked_l2_share: float = 0.6  # A pre-packed panel that is smaller needs no blocking.
 
+    max_streamed_row_tiles: int = 32  # With more, fetching a pre-packed panel is a small share,
+    min_streamed_weight_bytes: int = 1 << 17  # and a smaller weight may still be in cache.
+
     min_prepacked_elements: int = 1 << 12  # Of a weight that is packed once, before a plan's loop.
     low_panel_rows: int = 6  # For up to this many rows its panels are four vectors wide, not two.
     # Of a frozen weight, which is packed once for all calls (`engine/hoist.py`).

@@ -25,10 +25,11 @@ IMAGE, TAPS = (
 
 @pytest.fixture(autouse=True)
 def more_kernels_are_faster(monkeypatch):
-    def compare(first, second, whole=False):
+    def compare(first, second):
         return Comparison(first.counts.total() / second.counts.total(), 1e-3)
 
     monkeypatch.setattr(plan_search, "compare", compare)
+    monkeypatch.setattr(plan_search, "compare_whole", compare)
     monkeypatch.setattr(plan_search.tune, "tune_plan", lambda *_, **__: True)
 
 

@@ -9,7 +9,7 @@ from uopc.codegen.decompose import READS_OUTPUT
 from uopc.codegen.expressions import indices_fit_int32
 from uopc.codegen.lower import BlockLowering, Write
 from uopc.codegen.scope import Location, Position, Scope
-from uopc.codegen.ssa import Region, SsaOp, SsaValue
+from uopc.codegen.ssa import Prefetch, Region, SsaOp, SsaValue
 from uopc.dtype import INDEX, DType, dtypes
 from uopc.ir import symbolic as sym
 from uopc.ir.kernel import Kernel, exact_stride, length_of, own_guards, own_ranges, size_of, stride
@@ -27,6 +27,7 @@ class CpuAccess(BlockLowering):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel, VectorEmitter(dtypes.int64))
         self._guards = [(g, frozenset(own_ranges(b))) for b in kernel.blocks for g in own_guards(b)]
+        self._prefetching = [rng for rng in kernel.order if rng.arg.prefetch]
         self._vector_index_type = dtypes.int32 if indices_fit_int32(kernel) else dtypes.int64
 
     def counter(self, rng: UOp, scope: Scope, at: Position) -> SsaValue:
@@ -113,6 +114,8 @@ class CpuAccess(BlockLowering):
     def prefetch(self, access: UOp, scope: Scope, at: Position) -> None:
         """Prefetches ahead of a LOAD or a STORE, if its loop asks for it and streams through it."""
         emit, buffer, index, loop = self.emit, access.buffer, access.index, scope.loop
+        if self._prefetching and loop in index.counters and buffer.op is Ops.PARAM:
+            self._prefetch_the_next_panel(access, scope)
         if loop is None or not (distance := loop.arg.prefetch) or buffer.op is not Ops.PARAM:
             return
         itemsize, lane = buffer.dtype.itemsize, vector_axis(at)
@@ -129,10 +132,34 @@ class CpuAccess(BlockLowering):
                 return
             span = loop_stride * size_of(lane)
             start = emit.weighted_sum([(start, 1), (scope.counters[loop], span - loop_stride)])
+        purpose = Prefetch.TO_WRITE if access.op is Ops.STORE else Prefetch.TO_READ
         for first in range(0, span, CACHE_LINE_BYTES // itemsize):
             ahead = emit.const(first + distance // itemsize)
             address = emit.address(emit.address(pointer, start), ahead)
-            emit.pure(SsaOp.PREFETCH, buffer.dtype, 1, (address,), access.op is Ops.STORE)
+            emit.pure(SsaOp.PREFETCH, buffer.dtype, 1, (address,), purpose)
+
+    def _prefetch_the_next_panel(self, access: UOp, scope: Scope) -> None:
+        """Spreads that over a loop whose iterations all read this panel, so no burst stalls them."""
+        emit, index, ranks = self.emit, access.index, self.kernel.ranks
+        itemsize, weights, offset = access.buffer.dtype.itemsize, *sym.terms(index)
+        for outer in self._prefetching:
+            if outer not in scope.counters or outer in index.counters:
+                continue
+            if any(term.op is not Ops.RANGE for term in weights):
+                continue
+            loops = self.kernel.loops_among(weights)
+            inner = [rng for rng in loops if ranks[rng] > ranks[outer]]
+            length, count = outer.arg.prefetch // itemsize, size_of(outer)
+            if max([weights[rng] * size_of(rng) for rng in inner], default=0) != length:
+                continue
+            shares = {rng: -(-weights[rng] // (count if rng in inner else 1)) for rng in loops}
+            shares[outer] = length // count
+            terms = [(scope.counters[rng], share) for rng, share in shares.items()]
+            start = emit.address(self.locate(access, scope).pointer, emit.weighted_sum(terms))
+            step = min(shares[rng] for rng in inner)
+            for first in range(0, step, CACHE_LINE_BYTES // itemsize):
+                address = emit.address(start, emit.const(offset + length + first))
+                emit.pure(SsaOp.PREFETCH, access.buffer.dtype, 1, (address,), Prefetch.TO_L2)
 
     def read(
         self, source: Location, scope: Scope, at: Position, mask: SsaValue | None = None,

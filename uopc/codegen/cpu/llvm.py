@@ -153,8 +153,7 @@ class _LlvmRenderer:
             elif statement.op is SsaOp.STORE:
                 self._store(statement)
             elif statement.op is SsaOp.PREFETCH:
-                # Whether it is for writing; keep it in every level of cache; it is data.
-                flags = [("i32", str(flag)) for flag in (int(statement.arg), 3, 1)]
+                flags = [("i32", str(flag)) for flag in (*statement.arg.value, 1)]  # 1: data.
                 address = ("ptr", self._name(statement.src[0]))
                 self._call("void", "llvm.prefetch.p0", address, *flags)
             elif statement in live:

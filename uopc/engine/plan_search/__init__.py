@@ -1,7 +1,7 @@
 """What BEAM does with a whole graph: it searches its choices, and then its kernels' schedules.
 
 Schedules are found on buffers of their own, so each winner is timed once more in its place. Last,
-the result must beat the plan that the search began with.
+the result must not lose to the plan that the search began with.
 """
 
 from __future__ import annotations
@@ -14,7 +14,15 @@ from typing import Any, NamedTuple
 from uopc import settings
 from uopc.engine.autotune import database, tune
 from uopc.engine.autotune.stored_choices import plan_key
-from uopc.engine.plan_search.runs import MIN_GAIN, CheckFailed, Expected, Inputs, PlanRun, compare
+from uopc.engine.plan_search.runs import (
+    MIN_GAIN,
+    CheckFailed,
+    Expected,
+    Inputs,
+    PlanRun,
+    compare,
+    compare_whole,
+)
 from uopc.engine.planner import make_plan
 from uopc.engine.signature import GraphSignature, PlanForm
 from uopc.engine.storage import memory_of
@@ -159,10 +167,10 @@ class _PlanTuner:
         self._best_run = after
 
     def conclude(self, width: int) -> None:
-        ratio, seconds = compare(self._first, self._best_run, whole=True)
-        if ratio > 1 and self._best.choices:
+        ratio, seconds = compare_whole(self._first, self._best_run)
+        if ratio > 1 + MIN_GAIN and self._best.choices:
             self._best_run, self._best = self._build(())
-            ratio, seconds = compare(self._first, self._best_run, whole=True)
+            ratio, seconds = compare_whole(self._first, self._best_run)
         self._store(width, self._best.choices, seconds * ratio, seconds)
         self._report(width, seconds, ratio)
 

@@ -139,13 +139,11 @@ class Comparison(NamedTuple):
     seconds: float  # Of those kernels in the first.
 
 
-def compare(first: PlanRun, second: PlanRun, whole: bool = False) -> Comparison:
-    """Runs them in turn, until one is clearly ahead."""
-    by_kernel = first.is_straight and second.is_straight and not whole
-    changed = {
-        key for key in first.counts | second.counts if first.counts[key] != second.counts[key]
-    }
-    if not changed:
+def compare(first: PlanRun, second: PlanRun) -> Comparison:
+    """Runs them in turn, until one is clearly ahead in the kernels that differ."""
+    by_kernel = first.is_straight and second.is_straight
+    keys = first.counts | second.counts
+    if not (changed := {key for key in keys if first.counts[key] != second.counts[key]}):
         return Comparison(1.0, 0.0)
     first.inputs.restore()
     pairs: list[list[float]] = []
@@ -154,9 +152,23 @@ def compare(first: PlanRun, second: PlanRun, whole: bool = False) -> Comparison:
         pairs.append([sum(each[key] for key in (*changed, WHOLE)) + 1e-9 for each in times])
         ratios = [new / old for old, new in pairs]
         lead = sum(1 if ratio < 1 - MIN_GAIN else -1 for ratio in ratios)
-        is_lost = not whole and min(ratios) > 1 + 0.4 / len(ratios) ** 2
-        if is_lost or (abs(lead) >= _LEAD and not whole) or len(ratios) >= _MOST_ROUNDS:
+        is_lost = min(ratios) > 1 + 0.4 / len(ratios) ** 2
+        if is_lost or abs(lead) >= _LEAD or len(ratios) >= _MOST_ROUNDS:
             return Comparison(statistics.median(ratios), statistics.median(x for x, _ in pairs))
+
+
+def compare_whole(first: PlanRun, second: PlanRun) -> Comparison:
+    """Adds up each kernel's median, which a burst of other work on the machine hardly moves."""
+    if first.counts == second.counts:
+        return Comparison(1.0, 0.0)
+    first.inputs.restore()
+    by_kernel = first.is_straight and second.is_straight
+    rounds = [(first.times(by_kernel), second.times(by_kernel)) for _ in range(_MOST_ROUNDS)]
+    old, new = (
+        sum(statistics.median(each[key] for each in times) for key in times[0])
+        for times in zip(*rounds, strict=True)
+    )
+    return Comparison(new / old, old)
 
 
 class Expected:

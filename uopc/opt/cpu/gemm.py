@@ -63,6 +63,11 @@ def schedule_gemm(builder: ScheduleBuilder, block: UOp, tile: RegisterTile) -> N
         cache, height = target.l2_bytes, builder.volume(k_loops)
     max_panel = max(cache // 2 // (height * lane_bytes), 1)
 
+    # A pre-packed weight comes from memory. With few rows, fetching it takes as long as using it,
+    # so each column is a panel, which is prefetched while the rows pass over the one before.
+    streams = is_prepacked and not k_blocks and _streams_its_weight(builder, tile, row_tiles)
+    max_panel = 1 if streams else max_panel
+
     # Panels and threads.
     is_slow_to_read = broadcast.is_far_apart or broadcast.is_assembled
     packs_rows = is_slow_to_read and builder.size(columns) > CPU.pack_reuse
@@ -75,6 +80,11 @@ def schedule_gemm(builder: ScheduleBuilder, block: UOp, tile: RegisterTile) -> N
         builder.thread(batches, CPU.tasks_per_thread * target.threads)
         builder.split(OptOps.THREAD, panels, split.column_tasks)
         builder.thread(rows, split.row_tasks)
+
+    if streams and vector.load is not None:
+        nbytes = depth * tile.used_lanes * vector.load.dtype.itemsize
+        for axis in builder.live(rows)[:1]:
+            builder.apply(OptOps.PREFETCH, axis, nbytes)
 
     # Packing, and the innermost loop.
     reuse = CPU.windowed_pack_reuse if vector.is_windowed else CPU.pack_reuse
@@ -95,6 +105,15 @@ def schedule_gemm(builder: ScheduleBuilder, block: UOp, tile: RegisterTile) -> N
     # If windows overlap from one iteration to the next, their shared loads would crowd registers.
     if all(broadcast.strides[rng] != broadcast.strides[innermost_k] for rng, _ in tile.rows):
         _unroll_reduction(builder, k_loops, tile.cycles)
+
+
+def _streams_its_weight(builder: ScheduleBuilder, tile: RegisterTile, row_tiles: int) -> bool:
+    vector, rows = tile.vector, tile.broadcast
+    weight_bytes = volume(vector.value.ranges) * vector.value.dtype.itemsize
+    row_bytes = volume([*rows.free_axes, *rows.k_loops]) * rows.value.dtype.itemsize
+    rows_stay_cached = rows.is_windowed or row_bytes <= builder.target.l2_bytes
+    is_few = 1 < row_tiles <= CPU.max_streamed_row_tiles
+    return is_few and rows_stay_cached and weight_bytes >= CPU.min_streamed_weight_bytes
 
 
 def _block_reduction(builder: ScheduleBuilder, loops: list[int]) -> tuple[list[int], list[int]]:
