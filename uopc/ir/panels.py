@@ -13,11 +13,11 @@ from uopc.ir.ops import MOVEMENT, UNPADDED_MOVEMENT, Ops
 from uopc.ir.symbolic import as_dim
 from uopc.ir.uop import Dim, UOp
 
-_TAG = "panels"
+PANELS = "panels"  # The tag of their COPY.
 
 
 def is_panels(array: UOp) -> bool:
-    return array.op is Ops.CONTIGUOUS and array.source.arg == _TAG
+    return array.op is Ops.CONTIGUOUS and array.source.arg == PANELS
 
 
 def in_panels(
@@ -44,7 +44,7 @@ def in_panels(
     ]
     order = [names.index(name) for name in wanted if name in names]
     split = dag.reshape(matrix, tuple([sizes[name] for name in names]))
-    panels = dag.contiguous(dag.distinct(dag.permute(split, order), _TAG))
+    panels = dag.contiguous(dag.distinct(dag.permute(split, order), PANELS))
     return dag.reshape(dag.permute(panels, dag.inverse_order(order)), shape)
 
 

@@ -20,6 +20,7 @@ from uopc.ir.choices import Chooser
 from uopc.ir.gpu_layout import VECTOR_BYTES
 from uopc.ir.kernel import Kernel
 from uopc.ir.ops import PARTIAL_WRITES, UNPADDED_MOVEMENT, Ops
+from uopc.ir.panels import PANELS
 from uopc.ir.rewrite import Rules, rewrite_all
 from uopc.ir.uop import UOp, is_fixed, toposort
 from uopc.ir.verify import verify_graph, verify_kernel
@@ -190,7 +191,7 @@ def _values_to_store(nodes: Sequence[UOp], params: FusionParams) -> tuple[dict[U
                 reasons[node.base] = "a part of it is overwritten later"
             row_major.add(node)
             reasons[node] = "a write to a part of a tensor is a kernel of its own"
-        elif node.op is Ops.COPY and node.arg == dag.ROW_MAJOR:
+        elif node.op is Ops.COPY and node.arg in (dag.ROW_MAJOR, PANELS):
             row_major.add(node)
             reasons[node] = "a product reads it, in another order"
         elif node.op is Ops.SCAN:

@@ -76,7 +76,9 @@ class FusionCosts:
 
     def traffic(self, node: UOp) -> float:
         """The cost of writing or reading all of a value once."""
-        return typical_bytes(node) * self._params.byte_cost
+        nbytes, params = typical_bytes(node), self._params
+        is_cached = nbytes <= params.uncached_bytes
+        return nbytes * (params.byte_cost if is_cached else params.uncached_byte_cost)
 
     def work(self, node: UOp) -> float:
         """The arithmetic of recomputing one element."""

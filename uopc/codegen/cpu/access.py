@@ -139,7 +139,7 @@ class CpuAccess(BlockLowering):
             emit.pure(SsaOp.PREFETCH, buffer.dtype, 1, (address,), purpose)
 
     def _prefetch_the_next_panel(self, access: UOp, scope: Scope) -> None:
-        """Spreads that over a loop whose iterations all read this panel, so no burst stalls them."""
+        """Spreads that over a loop whose iterations all read this panel, so that none stalls."""
         emit, index, ranks = self.emit, access.index, self.kernel.ranks
         itemsize, weights, offset = access.buffer.dtype.itemsize, *sym.terms(index)
         for outer in self._prefetching:

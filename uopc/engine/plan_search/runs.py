@@ -28,7 +28,7 @@ from uopc.target import Target
 Array = np.ndarray[Any, Any]
 WHOLE = ""  # In place of a kernel's key, the time of a plan whose launches repeat in loops.
 MIN_GAIN = 0.03  # Of the time of the kernels that differ. Less is noise.
-_SHORTEST_ROUND, _LEAD, _MOST_ROUNDS = 4e-3, 4, 11
+_SHORTEST_ROUND, _LEAD, _MOST_ROUNDS = 4e-3, 5, 11
 _TOLERANCES = {
     dtypes.float64: 1e-10,
     dtypes.float32: 1e-4,
@@ -154,7 +154,10 @@ def compare(first: PlanRun, second: PlanRun) -> Comparison:
         lead = sum(1 if ratio < 1 - MIN_GAIN else -1 for ratio in ratios)
         is_lost = min(ratios) > 1 + 0.4 / len(ratios) ** 2
         if is_lost or abs(lead) >= _LEAD or len(ratios) >= _MOST_ROUNDS:
-            return Comparison(statistics.median(ratios), statistics.median(x for x, _ in pairs))
+            # Other work on the machine seldom misleads both the median and the best times.
+            olds, news = zip(*pairs, strict=True)
+            ratio = max(statistics.median(ratios), min(news) / min(olds))
+            return Comparison(ratio, statistics.median(olds))
 
 
 def compare_whole(first: PlanRun, second: PlanRun) -> Comparison:
