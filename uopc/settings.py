@@ -178,3 +178,8 @@ def cache_folder() -> Path:
         return Path(xdg) / _CACHE_NAME
     default = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform)
     return Path(os.path.expanduser(default or "~/.cache")) / _CACHE_NAME
+
+
+def tuning_folder() -> Path:
+    chosen = current().tuning
+    return Path(chosen).expanduser() if chosen else cache_folder() / "tuning"

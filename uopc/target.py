@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from uopc import settings
+from uopc.costs import Costs, read_costs
 from uopc.errors import DeviceError
 from uopc.util import cgroups
 
@@ -37,6 +39,7 @@ class Target:
     registers: int = 0
     blocks: int = 0
     tf32: bool = False  # Whether float32 products may round their operands to 10 bits.
+    costs: Costs = field(default=Costs(), repr=False)
 
     @property
     def is_gpu(self) -> bool:
@@ -53,7 +56,8 @@ class Target:
 
         The variable UOPC_ISA gives `isa` a default.
         """
-        return _cpu(isa or _DEFAULT_ISA, settings.current().threads)
+        now = settings.current()
+        return _cpu(isa or _DEFAULT_ISA, now.threads, (now.tuning, now.cache))
 
     @staticmethod
     def cuda(arch: str, tf32: bool = False) -> Target:
@@ -96,12 +100,23 @@ _TYPICAL = {
 
 
 @functools.cache
-def _cpu(isa: str, threads: int) -> Target:
+def _cpu(isa: str, threads: int, _folders: object) -> Target:
     if isa and isa not in _TYPICAL:
         raise DeviceError(f"unknown instruction set {isa!r}: expected one of {', '.join(_TYPICAL)}")
-    return replace(
-        _TYPICAL[isa] if isa else _host(), threads=threads or _most_cores or usable_cores()
-    )
+    target = _TYPICAL[isa] if isa else _host()
+    costs = Costs()
+    with contextlib.suppress(RuntimeError):  # The folder may be under a home that does not exist.
+        costs = costs if isa else read_costs(costs_path())
+    return replace(target, threads=threads or _most_cores or usable_cores(), costs=costs)
+
+
+def costs_path() -> Path:
+    """Of those that were fitted to this kind of CPU."""
+    return settings.tuning_folder() / f"costs-{_host().arch}.json"
+
+
+def forget_costs() -> None:
+    _cpu.cache_clear()
 
 
 @functools.cache

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from uopc import GlobalCounters, Tensor
+from uopc import Context, GlobalCounters, Tensor, tuning
+from uopc.opt import Target
 
 
 @pytest.mark.parametrize("size", [1, 2, 8, 9, 65, 700])
@@ -36,3 +37,16 @@ def test_the_work_is_linear(scan):
         return GlobalCounters.global_ops / size
 
     assert work_per_element(1 << 15) < 1.1 * work_per_element(1 << 9)
+
+
+def test_a_long_scan_and_a_scatter_have_tasks_for_many_cores():
+    with Context(THREADS=32):
+        target = Target.cpu("avx512")
+    values = np.random.default_rng(0).integers(0, 3, 300_001).astype(np.float32)
+    np.testing.assert_array_equal(Tensor(values).cumsum(0).numpy(), values.cumsum())
+    table = Tensor.empty(1000, 768, requires_grad=True)
+    rows = table[Tensor.empty(4096, dtype="int32")]
+    (gradient,) = rows.gradient(table, gradient=Tensor.empty(4096, 768))
+    for result in Tensor.empty(1 << 22).cumsum(0), gradient:
+        heaviest = max(result.kernels(target), key=lambda kernel: kernel.flops + kernel.bytes_moved)
+        assert tuning.features(tuning.heuristic(heaviest, target))["task_count"] >= 32

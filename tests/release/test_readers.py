@@ -32,6 +32,7 @@ from uopc.nn.state import safe_load, safe_metadata
 from uopc.onnx import InferenceSession
 from uopc.opt import Scheduler, Target
 from uopc.runtime.cpu.llvm import Library, compile_object
+from uopc.settings import tuning_folder
 from uopc.util import json_files
 
 HOSTILE = '../../x"""\'\\\n*/ ; } @evil(){ #include <evil> %0 {0} \0\u202e'
@@ -65,12 +66,12 @@ def read_entry(path):
         entry = database.entry_of(json_files.read_json(path))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    assert entry.path.resolve().parent.parent == database.folder().resolve()
+    assert entry.path.resolve().parent.parent == tuning_folder().resolve()
 
 
 def read_bundle(path):
     for entry in database.read_bundle(path):
-        assert entry.path.resolve().parent.parent == database.folder().resolve()
+        assert entry.path.resolve().parent.parent == tuning_folder().resolve()
 
 
 def read_index(path):

@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 
 from uopc import tuning
+from uopc.cli import fit
 from uopc.engine import kernel_file
 from uopc.engine.autotune import database
+from uopc.settings import tuning_folder
+from uopc.target import costs_path, forget_costs
 from uopc.util.json_files import write_document
 
 
@@ -22,6 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     clear = actions.add_parser("clear", help="forget the results of searches")
     clear.add_argument("--pinned", action="store_true", help="and the pinned schedules")
     clear.set_defaults(act=_clear)
+    fitting = actions.add_parser("fit", help="adjust the heuristics' costs to this machine")
+    fitting.add_argument("files", nargs="*", type=Path, help="saved kernels; default: typical ones")
+    fitting.add_argument("--seconds", type=float, default=120)
+    fitting.set_defaults(act=fit.run)
     measure = actions.add_parser("measure", help="check and time a saved kernel")
     measure.add_argument("file", type=Path)
     measure.set_defaults(act=_measure)
@@ -33,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _list(arguments: argparse.Namespace) -> None:
     entries = sorted(database.entries(), key=lambda e: (str(e.target), -(e.seconds or 0)))
-    print(f"{len(entries)} entries in {database.folder()}")
+    print(f"{len(entries)} entries in {tuning_folder()}")
     width = max([len(entry.name) for entry in entries], default=0)
     for number, entry in enumerate(entries):
         if number == 0 or entry.target != entries[number - 1].target:
@@ -57,7 +64,7 @@ def _export(arguments: argparse.Namespace) -> None:
 def _import(arguments: argparse.Namespace) -> None:
     entries = database.read_bundle(arguments.file)
     added = sum(map(database.store_if_better, entries))
-    print(f"{added} of {len(entries)} entries imported into {database.folder()}")
+    print(f"{added} of {len(entries)} entries imported into {tuning_folder()}")
 
 
 def _clear(arguments: argparse.Namespace) -> None:
@@ -66,6 +73,10 @@ def _clear(arguments: argparse.Namespace) -> None:
     paths = [path for path in database.files() if path not in kept]
     for path in paths:
         database.remove(path)
+    if (costs := costs_path()).exists():
+        database.remove(costs)
+        forget_costs()
+        print("The fitted costs are removed.")
     print(f"{len(paths)} entries removed" + f", {len(kept)} pinned ones kept" * bool(kept))
 
 

@@ -44,7 +44,8 @@ _loaded: LRUCache[str, LoadedKernel] = LRUCache(512)  # Plans also keep their ow
 
 
 def code_key(kernel: Kernel, target: Target, opts: Sequence[Opt] | None) -> str:
-    return cache.key_for(kernel.ast.key, target, backend_for(target).compiler_version(), opts)
+    version = backend_for(target).compiler_version()
+    return cache.key_for(kernel.ast.key, target, target.costs, version, opts)
 
 
 def find(key: str, target: Target) -> LoadedKernel | None:

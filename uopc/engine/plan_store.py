@@ -18,7 +18,7 @@ def key_for(target: Target, *parts: object) -> str:
     """For `parts`, with all else that has a say in a plan, except the tuning database."""
     now, compiler = settings.current(), backend_for(target).compiler_version()
     choices = now.beam, now.beam_seconds, now.noopt, now.verify, now.autocast
-    return cache.key_for(target, compiler, choices, parts)
+    return cache.key_for(target, target.costs, compiler, choices, parts)
 
 
 def load(

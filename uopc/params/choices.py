@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from uopc.costs import rough_seconds
+
 
 @dataclass(frozen=True)
 class ChoiceParams:
@@ -10,9 +12,7 @@ class ChoiceParams:
     min_winograd_tiles: int = 32  # With fewer, the time goes to reading its larger weights.
     max_winograd_weight_bytes: int = 1 << 23  # They stay in memory, beside the original ones.
 
-    # A rough machine, and the share of a site's time that a change of each kind may save.
-    flops_per_second: float = 150e9
-    bytes_per_second: float = 10e9
+    # The share of a site's time that a change of each kind may save.
     algorithm_gain: float = 0.5
     pack_gain: float = 0.06
     merge_gain: float = 0.06
@@ -22,7 +22,7 @@ class ChoiceParams:
 
     def seconds(self, terms: int = 0, nbytes: int = 0) -> float:
         """For that many multiply-adds, and bytes that are written and read again."""
-        return 2 * (terms / self.flops_per_second + nbytes / self.bytes_per_second)
+        return rough_seconds(2 * terms, 4 * nbytes)
 
 
 CHOICES = ChoiceParams()

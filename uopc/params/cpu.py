@@ -1,7 +1,7 @@
 """The fitted constants of a CPU's heuristics. Each section names the module that explains it.
 
 "Work" is a count of operations and memory accesses. A "penalty" is the fraction by which an
-estimate grows.
+estimate grows. The cycles that events take are on the Target (`uopc/costs.py`).
 """
 
 from dataclasses import dataclass
@@ -16,35 +16,18 @@ class CpuParams:
     # How many tasks a kernel is split into.
     tasks_per_thread: int = 8  # At most. Spare tasks balance the load.
     task_work: int = 40_000  # The least for a task, so a second thread pays from twice this.
-    task_cycles: int = 6000  # Less is not worth waking a thread for.
     short_symbolic_axis: int = 32  # An estimate up to this cannot be relied on to fill the threads.
     planned_growth: int = 256  # A kernel with symbolic sizes has tasks for this much more work.
     contraction_flops_per_work: int = 32
 
     # The cost model of a GEMM's register tile (`register_tile.py`).
     max_tile_rows: int = 12  # Even where the registers would hold more.
-    # One iteration of the reduction takes as long as the slowest of these four allows,
-    fmas_per_cycle: int = 2
-    fma_latency: float = 4.5  # With some slack: a tile that only just covers the latency stalls.
-    load_cycles: float = 0.65
-    l2_line_cycles: float = 2.0  # To bring one cache line from L2.
     symbolic_load_margin: float = 1.25  # Else symbolic rows get low tiles, for their shorter tails.
-    # plus these overheads, which tell apart tiles that have the same bottleneck.
-    loop_cycles: float = 0.1
-    lines_per_extra_cycle: int = 20
-    row_cycles: float = 0.04  # Of two tiles of one area, the one with fewer rows runs better.
+    lines_per_extra_cycle: int = 20  # Tells apart tiles that have the same bottleneck.
     setup_iterations: int = 4  # Zeroing and storing the accumulators costs as much as this many.
 
-    # Cycles to move one element of an operand.
-    stream_cycles: float = 0.12  # Reading it in order.
-    copy_cycles: float = 0.3  # Packing it, where the lanes are contiguous.
-    transpose_cycles: float = 0.5  # Packing it through a transpose in registers.
-    scalar_copy_cycles: float = 1.5  # Packing it one element at a time.
     pack_weight: int = 2  # The vector operand's packing counts this often in the choice of a tile.
-    far_apart_cycles: float = 0.75  # Extra for a broadcast operand that `is_far_apart`.
-    assembly_cycles: float = 6.0  # Extra for one that `is_assembled`.
-    scattered_result_cycles: float = 3.0  # For a result that is accessed lane by lane.
-    scattered_code_penalty: float = 0.03  # Those take far more code, so they lose near ties.
+    scattered_code_penalty: float = 0.03  # Results accessed lane by lane take far more code.
 
     scalar_convert_penalty: float = 1.0  # A narrow broadcast operand is widened scalar by scalar.
     guarded_lanes_penalty: float = 1.0  # A guard of the reduction depends on the lane,
@@ -60,9 +43,6 @@ class CpuParams:
     transpose_run: int = 4  # Contiguous elements that each lane reads for a transpose.
     long_run: int = 8  # A loop this long gives such runs even if it leaves a tail.
     max_unrolled_run: int = 9  # Shorter loops, such as 3x3 taps, are unrolled whole up to this.
-    # The alternative to a tile is a dot product for each result.
-    dot_vector_cycles: float = 0.75  # For each vector of terms.
-    dot_finish_cycles: int = 4  # For the horizontal sum at the end.
 
     # Cache blocking, packing and threading around the tile (`gemm.py`).
     max_depth: int = 2048  # A longer reduction is blocked, so that a panel stays in cache,
@@ -88,9 +68,7 @@ class CpuParams:
     transpose_bytes: int = 16  # Of a narrow type, each lane reads this much for a transpose.
     gemm_streams: int = 8  # Rows that are read side by side: few, for the hardware prefetchers.
 
-    min_threaded_tasks: int = 8  # A GEMM shorter than this many `task_cycles` gets one thread.
-    task_overhead_cycles: float = 300.0  # For each task, however small.
-    row_pack_cycles: float = 1.0  # For each element, each time a task packs the broadcast operand.
+    min_threaded_tasks: int = 8  # A GEMM shorter than this many least tasks gets one thread.
     # Threads never start together or run equally fast, so one waits for this share of a task.
     even_wait: float = 0.08  # If the tasks divide evenly among the threads.
     uneven_wait: float = 0.6
@@ -114,13 +92,8 @@ class CpuParams:
 
     # The cost model that picks the lanes' axis in any other kernel (`vectorize.py`).
     elementary_work: int = 15  # Extra for exp, log and the like, which are polynomials.
-    work_per_cycle: int = 2
     min_itemsize: int = 4  # Narrower types get as many lanes as float32.
     max_shuffled_stride: int = 4  # Up to this stride, lanes come from whole vectors and a shuffle.
-    shuffle_cycles: float = 0.3  # For each element of an access with such a stride,
-    scatter_cycles: float = 1.2  # with any other constant stride,
-    gather_cycles: float = 2.5  # or with a stride that varies.
-    horizontal_cycles: float = 6.0  # To reduce a vector to a scalar.
     heavy_share: float = 0.05  # Threads must not repeat a nested block that takes more of the time.
 
     # Several vectors in each iteration hide latency, but multiply registers and code.

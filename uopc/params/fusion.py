@@ -67,10 +67,10 @@ class FusionParams:
     min_terms_per_result: int = 8  # A matmul's own schedule can block a shorter sum.
     max_tiled_split_results: int = 0  # If set, a matmul with fewer is split, to get more tiles.
 
-    # On a GPU a long scan is split likewise.
-    min_split_scan: int = 1 << 15
+    # A long scan is split likewise.
+    min_split_scan: int = 1 << 18
     scan_part: int = 1 << 12
-    enough_scans: int = 128  # This many independent scans keep a card busy as they are.
+    enough_scans: int = 2  # With this many, threads share the scans as they are.
 
     # If set, a matmul with this many columns dequantises its weights while it packs them.
     min_packed_columns: int | None = 64
@@ -80,5 +80,5 @@ class FusionParams:
 CPU_FUSION = FusionParams()
 GPU_FUSION = FusionParams(
     max_parts=512, max_partial_results=1 << 20, max_tiled_split_results=1 << 17,
-    min_packed_columns=None, reads_16_bit_floats=True,
+    min_packed_columns=None, reads_16_bit_floats=True, min_split_scan=1 << 15, enough_scans=128,
 )  # fmt: skip

@@ -12,7 +12,7 @@ from uopc.ir.ops import MOVEMENT, PARTIAL_WRITES, Ops
 from uopc.ir.rewrite import Pattern, Rules, any_, constant
 from uopc.ir.uop import Dim, UOp, is_empty, is_fixed, upper
 from uopc.params.choices import CHOICES
-from uopc.params.fusion import GPU_FUSION, FusionParams
+from uopc.params.fusion import CPU_FUSION, GPU_FUSION, FusionParams
 
 _COMMON = Rules("prepare")
 rule = _COMMON.rule
@@ -129,14 +129,19 @@ def _equal_parts(size: Dim, wanted: int) -> tuple[int, Dim]:
 
 
 @PREPARE_FOR_GPU.rule(Pattern(Ops.SCAN, any_("x"), name="scan"))
-def split_a_long_scan(scan: UOp, x: UOp) -> UOp | None:
-    """Each block scans a part, to which the total of the parts before it is then applied."""
-    (axis, op), part = scan.arg, GPU_FUSION.scan_part
+def split_a_long_scan_among_blocks(scan: UOp, x: UOp) -> UOp | None:
+    return split_a_long_scan(scan, x, GPU_FUSION)
+
+
+@PREPARE_FOR_CPU.rule(Pattern(Ops.SCAN, any_("x"), name="scan"))
+def split_a_long_scan(scan: UOp, x: UOp, params: FusionParams = CPU_FUSION) -> UOp | None:
+    """Each task scans a part, to which the total of the parts before it is then applied."""
+    (axis, op), part = scan.arg, params.scan_part
     if is_empty(x.shape):
         return None
     length = sym.typical(size := x.shape[axis])
     scans = sym.elements(x.shape) // length
-    if length < GPU_FUSION.min_split_scan or not 0 < scans < GPU_FUSION.enough_scans:
+    if length < params.min_split_scan or not 0 < scans < params.enough_scans:
         return None
     if x.dtype.is_float and op in (Ops.ADD, Ops.MUL):  # As within one scan.
         x = x.cast(dtypes.float64)

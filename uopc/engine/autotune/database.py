@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from uopc.engine.autotune import location
 from uopc.engine.autotune.location import Machine as Machine
-from uopc.engine.autotune.location import folder as folder
 from uopc.ir.choices import Choice
 from uopc.ir.kernel import Kernel
 from uopc.ir.opts import Opt, parse_opt
 from uopc.opt.search.seeds import family_of
+from uopc.settings import tuning_folder
 from uopc.target import Target
 from uopc.util.files import exclusively, write_atomically
 from uopc.util.json_files import MALFORMED, checked, read_document
@@ -43,7 +43,7 @@ class TuningEntry(NamedTuple):
 
     @property
     def path(self) -> Path:
-        return folder() / str(self.target) / f"{self.kernel}.json"
+        return tuning_folder() / str(self.target) / f"{self.kernel}.json"
 
     def to_document(self) -> dict[str, Any]:
         opts = None if self.opts is None else [str(opt) for opt in self.opts]
@@ -90,7 +90,7 @@ def blank_entry(kernel: Kernel, target: Target) -> TuningEntry:
 
 
 def path_of(kernel: Kernel, target: Target) -> Path:
-    return folder() / str(Machine.of(target)) / f"{kernel.ast.key.hex()}.json"
+    return tuning_folder() / str(Machine.of(target)) / f"{kernel.ast.key.hex()}.json"
 
 
 def read(kernel: Kernel, target: Target, quietly: bool = False) -> TuningEntry | None:
@@ -118,7 +118,7 @@ def warn_of_skipping(path: Path, reason: object) -> None:
 
 def files(machine: Machine | None = None) -> list[Path]:
     """Only files that are named like entries: the folder may be one of the user's own."""
-    return sorted(folder().glob(f"{machine or '*-*-*'}/{'[0-9a-f]' * 32}.json"))
+    return sorted(tuning_folder().glob(f"{machine or '*-*-*'}/{'[0-9a-f]' * 32}.json"))
 
 
 def entries(machine: Machine | None = None, quietly: bool = False) -> Iterator[TuningEntry]:

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from pathlib import Path
 from typing import NamedTuple
 
-from uopc import settings
+from uopc.settings import tuning_folder
 from uopc.target import Target, features_from_llvm
 
 generation = 0  # Bumped when this process changes a schedule, to invalidate the plans in memory.
@@ -32,22 +31,17 @@ class Machine(NamedTuple):
         return "-".join(map(str, self))
 
 
-def folder() -> Path:
-    chosen = settings.current().tuning
-    return Path(chosen).expanduser() if chosen else settings.cache_folder() / "tuning"
-
-
 def stamps(ast_keys: list[str], target: Target) -> list[str]:
     """For each kernel or plan, a digest of its entry, or "" if it has none."""
     found = dict.fromkeys(ast_keys, "")
     for key in found if has_entries(target) else ():
         with contextlib.suppress(OSError):
-            path = folder() / str(Machine.of(target)) / f"{key}.json"
+            path = tuning_folder() / str(Machine.of(target)) / f"{key}.json"
             found[key] = hashlib.sha256(path.read_bytes()).hexdigest()
     return [found[key] for key in ast_keys]
 
 
 def has_entries(target: Target) -> bool:
     with contextlib.suppress(OSError, RuntimeError):
-        return (folder() / str(Machine.of(target))).is_dir()
+        return (tuning_folder() / str(Machine.of(target))).is_dir()
     return False

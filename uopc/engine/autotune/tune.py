@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from uopc import settings
+from uopc.costs import rough_seconds
 from uopc.engine.autotune import database, peers, validate
 from uopc.engine.autotune.client import WorkerError, WorkerMeasurer, stop_worker
 from uopc.engine.autotune.database import TuningEntry
@@ -218,7 +219,7 @@ def _tune(kernels: Sequence[Kernel], target: Target, width: int, group: SearchPe
 
 
 def _rough_seconds(kernel: Kernel) -> float:
-    return kernel.flops / 100e9 + kernel.bytes_moved / 20e9
+    return rough_seconds(kernel.flops, kernel.bytes_moved)
 
 
 def _needs_search(entry: TuningEntry, width: int, seconds: float) -> bool:

@@ -146,25 +146,29 @@ def _partition(
     max_panel: int, packs_rows: bool,
 ) -> WorkSplit:  # fmt: skip
     """Picks the quickest split. More tasks balance better, but each one packs for itself."""
-    threads, columns = builder.target.threads, builder.size(column_axis)
+    threads, costs, columns = (
+        builder.target.threads,
+        builder.target.costs,
+        builder.size(column_axis),
+    )
     if (
         threads == 1
-        or tile.cycles * growth(builder.kernel) < CPU.min_threaded_tasks * CPU.task_cycles
+        or tile.cycles * growth(builder.kernel) < CPU.min_threaded_tasks * costs.least_task
     ):
         return WorkSplit(ceil_div(columns, ceil_div(columns, max_panel)), 1, 1, is_threaded=False)
     row_elements = volume(tile.broadcast.value.ranges)
-    packing = tile.vector.packing_cycles(tile.lane_axis)
+    packing = tile.vector.packing_cycles(tile.lane_axis, costs)
     if column_axis != tile.lane_axis.arg.id:  # It is pre-packed, but each task still fetches it.
-        packing *= CPU.stream_cycles / CPU.copy_cycles
+        packing *= costs.stream / costs.copy
 
-    task_overhead = CPU.task_overhead_cycles / math.sqrt(growth(builder.kernel))
+    task_overhead = costs.task / math.sqrt(growth(builder.kernel))
 
     def cycles(split: WorkSplit) -> float:
         panel, column_tasks, row_tasks, _ = split
         panels, tasks = ceil_div(columns, panel), batches * column_tasks * row_tasks
         total = tile.cycles + packing * (row_tasks - 1) + tasks * task_overhead
-        row_packing = CPU.row_pack_cycles * column_tasks * packs_rows
-        total += row_elements * (CPU.stream_cycles * panels + row_packing)
+        row_packing = costs.row_pack * column_tasks * packs_rows
+        total += row_elements * (costs.stream * panels + row_packing)
         longest = total / batches * ceil_div(row_tiles, row_tasks) / row_tiles
         longest *= min(panel * ceil_div(panels, column_tasks) / columns, 1)
         waiting = longest * (CPU.uneven_wait if tasks % threads else CPU.even_wait)
@@ -262,7 +266,7 @@ def schedule_chain(builder: ScheduleBuilder, gemms: Sequence[UOp], main: Registe
         if rng.arg.id in rows:  # Fewer rows than lanes, as vectors run along the widest axis.
             builder.split(OptOps.UPCAST, rng.arg.id, min(count, *(n - 1 for n in lanes.values())))
 
-    if target.threads > 1 and main.cycles * growth(kernel) > CPU.task_cycles:
+    if target.threads > 1 and main.cycles * growth(kernel) > target.costs.least_task:
         outer = [n for n in ids(builder.loops_of(builder.kernel.ast)) if n not in (*lanes, *rows)]
         batches = [n for n in outer if all(n in ids(block.ranges) for block in gemms)]
         tasks = ceil_div(

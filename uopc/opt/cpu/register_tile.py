@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
+from uopc.costs import Costs
 from uopc.dtype import dtypes
 from uopc.ir.combiner import reduces_tuples
 from uopc.ir.contraction import contraction_in_kernel, is_unpacked_from
@@ -82,13 +83,13 @@ class TileOperand(NamedTuple):
             length *= size_of(rng)
         return next((rng for rng in self.free_axes if self.strides[rng] == length), None)
 
-    def packing_cycles(self, lane_axis: UOp) -> float:
+    def packing_cycles(self, lane_axis: UOp, costs: Costs) -> float:
         """The time to pack the whole operand once."""
         elements = volume(self.value.ranges)
         if self.strides[lane_axis] == 1:
-            return elements * CPU.copy_cycles
+            return elements * costs.copy
         transposes = unrolls_to_transpose(self.strides, CPU.transpose_run)
-        return elements * (CPU.transpose_cycles if transposes else CPU.scalar_copy_cycles)
+        return elements * (costs.transpose if transposes else costs.scalar_copy)
 
 
 class RegisterTile(NamedTuple):
@@ -113,7 +114,7 @@ def best_tile(kernel: Kernel, block: UOp, target: Target) -> RegisterTile | None
     inner, width = own_ranges(block)[-1], target.vector_bytes // block.dtype.itemsize
     if tile.vector.strides[inner] == tile.broadcast.strides[inner] == 1 and len(kernel.blocks) == 2:
         vectors = volume(own_ranges(block)[:-1]) * ceil_div(size_of(inner), width)
-        per_result = vectors * CPU.dot_vector_cycles + CPU.dot_finish_cycles
+        per_result = vectors * target.costs.dot_vector + target.costs.dot_finish
         if volume(block.ranges) * per_result < tile.cycles:
             return None
     return tile
@@ -182,32 +183,34 @@ def _tiles_along(
     indices = [access.index for access in accesses_in(kernel.owners[axis])]
     scattered = [index for index in indices if stride(index, axis) not in (0, 1)]
 
-    moving = packing = vector.packing_cycles(axis) * CPU.pack_weight
+    costs = target.costs
+    moving = packing = vector.packing_cycles(axis, costs) * CPU.pack_weight
     elements = volume(broadcast.value.ranges)
     if len(vector.free_axes) > 1 and elements * dtypes.float32.itemsize > target.l2_bytes:
-        moving += elements * volume(vector.free_axes) / size_of(axis) * CPU.stream_cycles
+        moving += elements * volume(vector.free_axes) / size_of(axis) * costs.stream
     fits_one_tile = size_of(axis) <= max(_VECTORS_PER_ROW) * width
     if fits_one_tile and vector.prepacked_axis(axis) is not None:
         moving = packing = 0
-    moving += elements * CPU.far_apart_cycles * broadcast.is_far_apart
-    moving += elements * CPU.assembly_cycles * broadcast.is_assembled
+    moving += elements * costs.far_apart * broadcast.is_far_apart
+    moving += elements * costs.assembly * broadcast.is_assembled
     slowdown = 1 + CPU.scalar_convert_penalty * broadcast.is_widened
     takes_row_pairs = block.value.op is Ops.DOT and block.value.arg.is_matrix
     guarding = 1 + CPU.guarded_lanes_penalty * (axis in guarded)
 
-    for vectors in _VECTORS_PER_ROW:
+    is_thrice = size_of(axis) % (3 * width) == 0 and size_of(axis) % (2 * width) != 0
+    for vectors in (*_VECTORS_PER_ROW, *[3] * is_thrice):
         # Registers hold the accumulators, one row of the vector operand and one broadcast.
         operands = (vectors + 1) * (2 if takes_row_pairs else 1)  # Its words are twice as wide.
         max_rows = min((target.vector_registers - operands) // vectors, CPU.max_tile_rows)
         is_wide = vectors * width > CPU.max_transposed_lanes
-        transposing = CPU.transpose_cycles * (1 + CPU.wide_result_penalty * is_wide)
+        transposing = costs.transpose * (1 + CPU.wide_result_penalty * is_wide)
         for rows in _row_choices(broadcast, max_rows):
             if takes_row_pairs and math.prod(n for _, n in rows) % 2:
                 continue
             row_axes = [rng for rng, _ in rows]
             lines = _lines_per_iteration(broadcast, rows)
             lines += vectors * target.vector_bytes / CACHE_LINE_BYTES
-            loop = _loop_cycles(vectors, rows, lines) * sum(
+            loop = _loop_cycles(vectors, rows, lines, costs) * sum(
                 n for n, _ in _tiles(axis, vectors * width)
             )
             loop *= guarding + CPU.guarded_rows_penalty * (not guarded.isdisjoint(row_axes))
@@ -215,7 +218,7 @@ def _tiles_along(
             cycles = moving + slowdown * loop * depth * results / volume([axis, *row_axes])
             for index in scattered:
                 transposes = any(stride(index, rng) == 1 for rng in row_axes)
-                cycles += results * (transposing if transposes else CPU.scattered_result_cycles)
+                cycles += results * (transposing if transposes else costs.scattered_result)
             cycles *= 1 + CPU.scattered_code_penalty * bool(scattered)
             if is_wide and vector.strides[axis] != 1:
                 cycles += packing * CPU.wide_pack_penalty
@@ -240,16 +243,16 @@ def _tiles(rng: UOp, length: int) -> list[tuple[float, int]]:
     return [(whole, length), (1, rest)] if rest else [(whole, length)]
 
 
-def _loop_cycles(vectors: int, rows: Unrolls, lines: float) -> float:
+def _loop_cycles(vectors: int, rows: Unrolls, lines: float, costs: Costs) -> float:
     """One iteration of the reduction, for all the tiles along the row axes, with their tails."""
     total = 0.0
     for parts in itertools.product(*itertools.starmap(_tiles, rows)):
         height = math.prod(n for _, n in parts)
-        fmas = max(vectors * height / CPU.fmas_per_cycle, CPU.fma_latency)
-        loads = max((vectors + height) * CPU.load_cycles, lines * CPU.l2_line_cycles)
+        fmas = max(vectors * height * costs.fma, costs.fma_latency)
+        loads = max((vectors + height) * costs.load, lines * costs.l2_line)
         loads *= CPU.symbolic_load_margin if any(rng.src for rng, _ in rows) else 1
-        cycles = max(fmas, loads) + CPU.loop_cycles + lines / CPU.lines_per_extra_cycle
-        total += math.prod(tiles for tiles, _ in parts) * (cycles + height * CPU.row_cycles)
+        cycles = max(fmas, loads) + costs.loop + lines / CPU.lines_per_extra_cycle
+        total += math.prod(tiles for tiles, _ in parts) * (cycles + height * costs.tile_row)
     return total
 
 

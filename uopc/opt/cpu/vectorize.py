@@ -88,6 +88,10 @@ def _vectorize(builder: ScheduleBuilder) -> list[int]:
         sums_columns = len(readers) == 1 and readers[0].op is Ops.FOLD
         if sums_columns and size_of(lane) == CPU.whole_row_vectors * width:
             vectors *= 2
+        # Where the lanes' axis is all that threads can share, as in a scatter, each needs a part.
+        if any(rng.arg.ordered for rng in own_ranges(sink)):
+            share = builder.volume(parallel) // (width * builder.target.threads)
+            vectors = min(vectors, 1 << max(share.bit_length() - 1, 0))
         builder.split(OptOps.UPCAST, lane.arg.id, _lane_count(size_of(lane), width, vectors))
         if sums_columns and len(nested) == 1:
             parallel = _stream_rows(builder, readers[0], lane, parallel)
@@ -144,16 +148,16 @@ def _best_lane(builder: ScheduleBuilder, block: UOp) -> _LaneChoice:
 
 def _cycles(builder: ScheduleBuilder, block: UOp, lane: UOp | None) -> float:
     """A rough time for the block, with vectors along `lane`."""
-    size = 1 if lane is None else size_of(lane)
+    size, costs = 1 if lane is None else size_of(lane), builder.target.costs
     vectors_per_element = ceil_div(size, _width(builder, block)) / size
-    per_element = _work(block) * vectors_per_element / CPU.work_per_cycle
+    per_element = _work(block) * vectors_per_element * costs.arithmetic
     for spacing in [] if lane is None else [stride(index, lane) for index in _indices(block)]:
         if spacing is None:
-            per_element += CPU.gather_cycles
+            per_element += costs.gather
         elif abs(spacing) > 1:
             is_shuffled = 0 < spacing <= CPU.max_shuffled_stride
-            per_element += CPU.shuffle_cycles if is_shuffled else CPU.scatter_cycles
-    horizontal = CPU.horizontal_cycles * (block.op is Ops.FOLD and lane in own_ranges(block))
+            per_element += costs.shuffle if is_shuffled else costs.scatter
+    horizontal = costs.horizontal * (block.op is Ops.FOLD and lane in own_ranges(block))
     return volume(block.ranges) * (per_element * volume(own_ranges(block)) + horizontal)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from uopc.costs import Costs
 from uopc.dtype import INDEX
 from uopc.ir.contraction import contraction_in_kernel
 from uopc.ir.gpu_layout import THREAD_BLOCK_AXES, is_thread
@@ -33,28 +34,33 @@ from uopc.opt.transforms.cpu import scratch_bytes
 from uopc.params.cpu import CPU
 from uopc.target import CACHE_LINE_BYTES, PAGE_BYTES, Target
 
-# Events on the busiest thread, and about how many cycles each takes.
-EVENT_CYCLES = {
-    "arithmetic": 0.4,
-    "accumulations": 0.5,
-    "vector_loads": 0.12,
-    "scalar_loads": 0.1,
-    "stores": 0.8,
-    "shuffled_lanes": 0.3,
-    "scattered_lanes": 1.2,
-    "masked": 0.1,
-    "stalls": 0.9,
-    "spills": 0.8,
-    "across_lanes": 5.0,
-    "iterations": 0.3,
-    "loop_entries": 3.0,
-    "l1_misses": 0.6,
-    "l2_misses": 2.5,
-    "jumps": 6.0,
-    "tasks": 100.0,
-    "wakeups": 2000.0,
-    "launches": 300.0,
-}
+
+def event_cycles(costs: Costs) -> dict[str, float]:
+    """About how many each event takes. Unlike the heuristics, this adds up events that overlap."""
+    return {
+        "arithmetic": 0.8 * costs.arithmetic,
+        "accumulations": costs.fma,
+        "vector_loads": 0.18 * costs.load,
+        "scalar_loads": 0.15 * costs.load,
+        "stores": 1.2 * costs.load,
+        "shuffled_lanes": costs.shuffle,
+        "scattered_lanes": costs.scatter,
+        "masked": 0.2 * costs.arithmetic,
+        "stalls": 0.2 * costs.fma_latency,
+        "spills": 1.2 * costs.load,
+        "across_lanes": 0.8 * costs.horizontal,
+        "iterations": 3 * costs.loop,
+        "loop_entries": 30 * costs.loop,
+        "l1_misses": 0.3 * costs.l2_line,
+        "l2_misses": 21 * costs.stream,
+        "jumps": 8 * costs.far_apart,
+        "tasks": costs.task / 3,
+        "wakeups": costs.least_task / 3,
+        "launches": costs.task,
+    }
+
+
+EVENT_CYCLES = event_cycles(Costs())  # Of events on the busiest thread.
 # Sizes, of the whole kernel or of the block that does the most work.
 SHAPE = (
     "lanes", "registers", "unrolled", "inner_steps", "loops", "task_count", "block_threads",

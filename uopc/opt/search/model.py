@@ -1,7 +1,7 @@
 """The default cost model.
 
 A schedule's time is predicted as the sum of its event counts (see `features`), each times a cost.
-The costs start from rough cycle counts and are fitted, in log space, to every measurement so far.
+The costs start from the target's and are fitted, in log space, to every measurement so far.
 A Gaussian process then predicts the remaining error from measured schedules of the same kernel.
 """
 
@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from uopc.costs import CYCLE_SECONDS
 from uopc.opt.scheduler import Scheduler
-from uopc.opt.search.features import EVENT_CYCLES, SHAPE, features
+from uopc.opt.search.features import EVENT_CYCLES, SHAPE, event_cycles, features
 
 Array = np.ndarray[Any, Any]
-_CYCLE_SECONDS = 1 / 3e9
 _MAX_MEASUREMENTS, _MAX_NEIGHBOURS = 4000, 200  # Only the latest are used, to keep fitting quick.
 _PRIOR_WEIGHT = 0.1  # How strongly the costs are pulled towards their first guesses.
 _OUTLIER_ERROR = 0.15  # A measurement that is further off, in log time, counts less.
@@ -42,7 +42,7 @@ class LearnedModel:
     """
 
     def __init__(self) -> None:
-        self._prior = np.log(np.array(list(EVENT_CYCLES.values())) * _CYCLE_SECONDS)
+        self._prior = np.log(np.array(list(EVENT_CYCLES.values())) * CYCLE_SECONDS)
         self._log_weights = self._prior
         self._seen: list[tuple[bytes, Array, float]] = []  # Kernel, features and log seconds.
         self._is_fitted = True
@@ -129,4 +129,7 @@ def _kernel_key(scheduler: Scheduler) -> bytes:
 
 
 def _feature_row(scheduler: Scheduler) -> Array:
-    return np.array(list(features(scheduler).values()))
+    """An event that is dearer on this machine than usual counts more."""
+    fitted = event_cycles(scheduler.target.costs)
+    scales = {name: fitted[name] / usual for name, usual in EVENT_CYCLES.items()}
+    return np.array([count * scales.get(name, 1) for name, count in features(scheduler).items()])

@@ -1,0 +1,77 @@
+"""What each kind of event costs on a CPU, in cycles.
+
+The heuristics price their candidates with this one record, and a search's cost model starts from
+it. `uopc tuning fit` adjusts it to a machine, and stores it beside the results of searches.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from uopc.util.json_files import MALFORMED, read_document, write_document
+from uopc.util.warn import warn
+
+FORMAT, VERSION = "uopc costs", 1
+CYCLE_SECONDS = 1 / 3e9
+_FLOPS_PER_SECOND, _BYTES_PER_SECOND = 120e9, 20e9
+
+
+class Costs(NamedTuple):
+    # Instructions on one vector.
+    arithmetic: float = 0.5
+    fma: float = 0.5
+    fma_latency: float = 4.5  # With some slack: a tile that only just covers the latency stalls.
+    load: float = 0.65
+    horizontal: float = 6.0  # To reduce it to a scalar.
+    # Of a register tile's loop. The last two tell apart tiles that have the same bottleneck.
+    l2_line: float = 2.0  # To bring one cache line from L2.
+    loop: float = 0.1
+    tile_row: float = 0.04  # Of two tiles of one area, the one with fewer rows runs better.
+    # Of a dot product, the alternative to a tile.
+    dot_vector: float = 0.75
+    dot_finish: float = 4.0
+    # To move one element.
+    stream: float = 0.12  # Reading it in order.
+    shuffle: float = 0.3  # With a short stride between lanes,
+    scatter: float = 1.2  # with any other constant stride,
+    gather: float = 2.5  # or with one that varies.
+    copy: float = 0.3  # Packing it, where the lanes are contiguous,
+    transpose: float = 0.5  # through a transpose in registers,
+    scalar_copy: float = 1.5  # or one at a time.
+    row_pack: float = 1.0  # Each time a task packs it as a broadcast operand.
+    far_apart: float = 0.75  # Extra for a broadcast operand with a cache line for each term,
+    assembly: float = 6.0  # or one that is a word put together from its terms.
+    scattered_result: float = 3.0  # For a GEMM's result that is accessed lane by lane.
+    # Threads.
+    task: float = 300.0  # For each, however small.
+    least_task: float = 6000.0  # Less is not worth waking a thread for.
+
+
+def rough_seconds(flops: float, nbytes: float) -> float:
+    """For work that has no schedule yet, on a small machine. It only ranks what to search."""
+    return flops / _FLOPS_PER_SECOND + nbytes / _BYTES_PER_SECOND
+
+
+def read_costs(path: Path) -> Costs:
+    """The usual ones, unless the file has others."""
+    try:
+        fitted = read_document(path, FORMAT, VERSION)["cycles"]
+        costs = Costs(**{name: float(cycles) for name, cycles in fitted.items()})
+        if not all(0 < cycles < math.inf for cycles in costs):
+            raise ValueError("each must be a positive number")
+    except OSError:
+        return Costs()
+    except MALFORMED as error:
+        warn(f"uopc skips the costs in {path}: {error}")
+        return Costs()
+    return costs
+
+
+def write_costs(path: Path, costs: Costs) -> None:
+    """Only those that differ, so that the others follow later releases."""
+    usual = Costs()._asdict()
+    fitted = {name: cycles for name, cycles in costs._asdict().items() if cycles != usual[name]}
+    write_document(
+        path, json.dumps({"format": FORMAT, "version": VERSION, "cycles": fitted}, indent=2)
+    )
