@@ -88,11 +88,25 @@ def network(x, w, taps):
     return [loss, *loss.gradient(w, taps)]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
-def test_random_choices_of_every_kind(seed):
+def choices_that_keep_the_results(pick):
     arrays = normal(2048), normal(64, 64) / 8, normal(4, 4, 3, 3) / 6
-    arguments, rng = [Tensor(array, requires_grad=True) for array in arrays], random.Random(seed)
-    with choosing(lambda kind, default, legal: rng.choice(legal)) as made:
+    arguments = [Tensor(array, requires_grad=True) for array in arrays]
+    with choosing(pick) as made:
         results = jit(network)(*arguments)
     assert_alike(results, network(*arguments))
-    assert len({kind for kind, _ in made}) >= len(KINDS) - 2
+    return made
+
+
+def test_every_kind_of_choice_at_once():
+    def another(kind, default, legal):
+        return next((x for x in legal if x != default and x[:8] != "winograd"), default)
+
+    made = choices_that_keep_the_results(another)
+    assert {kind for kind, _ in made} == set(KINDS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_random_choices(seed):
+    rng = random.Random(seed)
+    assert len(choices_that_keep_the_results(lambda kind, default, legal: rng.choice(legal))) > 10
