@@ -67,7 +67,7 @@ def scheduler_of(row: KernelRecord) -> Scheduler:
     """The schedule that ran, for a row of `profile.kernels` or of an explanation's."""
     if not isinstance(row, KernelRecord):
         raise TypeError(f"scheduler_of: expected a row of a profile, got {type(row).__name__}")
-    if (kernel := BY_RECORD.get(row)) is None:
+    if (kernel := BY_RECORD.get(id(row))) is None:
         raise ValueError(f"scheduler_of: the row of {row.name} was not recorded in this process")
     return kernel.scheduler.copy()
 

@@ -110,3 +110,12 @@ def test_every_kind_of_choice_at_once():
 def test_random_choices(seed):
     rng = random.Random(seed)
     assert len(choices_that_keep_the_results(lambda kind, default, legal: rng.choice(legal))) > 10
+
+
+@FMA
+def test_a_huge_input_or_a_blank_region_stays_within_its_windows():
+    weight, x = Tensor(normal(64, 64, 3, 3) / 24), normal(1, 64, 28, 28)
+    x[0, 5, 9, 10], x[:, :, 18:] = -1e9, 0
+    got = jit(lambda x: x.conv2d(weight, padding=1))(Tensor(x)).numpy()
+    np.testing.assert_allclose(got, Tensor(x).conv2d(weight, padding=1).numpy(), 1e-2, 1e-4)
+    assert not got[:, :, 19:].any()

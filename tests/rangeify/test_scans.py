@@ -50,3 +50,7 @@ def test_a_long_scan_and_a_scatter_have_tasks_for_many_cores():
     for result in Tensor.empty(1 << 22).cumsum(0), gradient:
         heaviest = max(result.kernels(target), key=lambda kernel: kernel.flops + kernel.bytes_moved)
         assert tuning.features(tuning.heuristic(heaviest, target))["task_count"] >= 32
+
+
+def test_a_long_product_that_starts_with_zero_stays_zero():
+    assert not Tensor(np.float32([0] + [2] * 300_000)).cumprod(0).numpy().any()

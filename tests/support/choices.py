@@ -23,7 +23,7 @@ def choosing(pick):
     def note(self, kind, node, taken, values, stake):
         made.extend([(kind, taken)] * (taken == wishes.get(node)))
 
-    def wanted(self, kind, node):
+    def wanted(self, kind, node, legal):
         return wishes.setdefault(node, pick(kind, None, ["store", "inline"]))
 
     wishes = {}

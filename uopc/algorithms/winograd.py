@@ -7,7 +7,8 @@ m * r. Over all channels those are one matmul for each point, between three smal
     results = A' ((G weights) * (B' inputs))
 
 The transforms subtract neighbouring inputs, which would make NaN of an infinity, and can overflow.
-So a result that is not finite is computed again by the definition.
+They also spread the rounding error of a large input to results whose windows do not hold it. So a
+result that is not finite, or whose inputs are tiny beside its tile's, comes from the definition.
 """
 
 import functools
@@ -26,6 +27,7 @@ from uopc.ir.uop import Dim, Shape, UOp, upper
 
 # By n. Each also has 0, infinity and the negative of each. Those near 1 lose the fewest bits.
 _POSITIVE_POINTS = {4: ("1",), 6: ("5/8", "3/2"), 8: ("1/2", "1", "2")}
+_MAX_CONTRAST = 128  # Between the largest input of a tile and that of one of its windows.
 Matrix = list[list[float]]
 
 
@@ -95,7 +97,8 @@ def by_winograd(conv: Convolution, m: int) -> UOp:
         order = [axis for k in points for axis in (k + rank + 1, k)]
         tiles = dag.permute(tiles, [0, rank + 1, *order, 2 * rank + 2])
         whole = (groups, batch, *[sym.as_dim(count * m) for count in counts], outputs)
-        estimate = _cropped(dag.reshape(tiles, whole), sizes)
+        trust = dag.expand(_trust(image, counts, m, r), whole)
+        estimate = _cropped(dag.reshape(tiles, whole) * trust, sizes)
         kept = [conv.groups, conv.batch, *positions, conv.outputs]
 
     # The definition reads the same copies, so that it needs none of its own.
@@ -111,6 +114,28 @@ def by_winograd(conv: Convolution, m: int) -> UOp:
         _spread(other, given, terms.shape), terms.shape
     )
     return dag.repair(_spread(estimate, kept, terms.shape), exact, conv.reduction.arg.axes)
+
+
+def _trust(image: UOp, counts: Sequence[Dim], m: int, r: int) -> UOp:
+    """A factor for each position: NaN to have it repaired, 0 if its window is all 0, and else 1."""
+    rank, last = len(counts), len(image.shape) - 1
+    peaks = dag.stored_in_order(dag.reduce(image.alu(Ops.ABS), Ops.MAX, [last]))
+    lead, sizes = image.shape[:2], [sym.as_dim(count * m) for count in counts]
+
+    def largest(length: int, step: int, positions: Sequence[Dim]) -> UOp:
+        x = peaks
+        for axis in range(2, last):
+            x = dag.window(x, axis, length, step)
+        x = dag.relabel(x, (*lead, *positions, 1, *[length] * rank))
+        return dag.reduce(x, Ops.MAX, range(last + 1, last + 1 + rank))
+
+    def in_tiles(x: UOp, side: int) -> UOp:
+        return dag.reshape(x, (*lead, *[size for count in counts for size in (count, side)]))
+
+    own = in_tiles(largest(r, 1, sizes), m)
+    of_tile = dag.expand(in_tiles(largest(m + r - 1, m, counts), 1), own.shape)
+    factor = own.eq(0).where(0, (own * _MAX_CONTRAST < of_tile).where(own.const_like(math.nan), 1))
+    return dag.reshape(dag.stored_in_order(factor), (*lead, *sizes, 1))
 
 
 def _padded(x: UOp, sizes: Sequence[Dim]) -> UOp:

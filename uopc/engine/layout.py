@@ -40,10 +40,9 @@ def lay_out(
     form = form or with_stored_choices(PlanForm(signature.hints()), signature, target)
     nodes, leaves = signature.abstract(form.hints, form.resized)
     chooser, new = chooser or Chooser(form.choices), dict[UOp, UOp]()
-    if form.choices or chooser.minds(
-        "ALGORITHM"
-    ):  # With nothing frozen, the heuristics do nothing.
-        new = {} if form.has_algorithms else choose_algorithms(nodes, _inputs, (), target, chooser)
+    # Nothing here is frozen, so the heuristics would keep every algorithm.
+    if chooser.is_active and not form.has_algorithms:
+        new = choose_algorithms(nodes, _inputs, (), target, chooser)
     nodes = [new.get(node, node) for node in nodes]
     outputs = [nodes[signature.node_ids[output]] for output in signature.outputs]
     graph = cut_into_kernels(outputs, target, len(signature.host_calls), on_kernel, chooser)

@@ -50,7 +50,9 @@ class Plan:
         self.sizes: Sequence[int] = ()
         self._observers: list[PlanObserver] = []  # One, once needed. Copies of the plan share it.
         functions = [call.function for call in signature.host_calls if call.function is not None]
-        key = plan_store.key_for(target, plan_key(signature, form), form.choices)
+        key = plan_store.key_for(
+            target, plan_key(signature, form), form.choices, form.choices and form.has_algorithms
+        )
         stored, self.is_settled = cache.read_json(key), True
         executable = stored and plan_store.load(PlanSpec.from_json(stored), target, functions)
         if not executable:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from uopc import settings
 from uopc.engine.autotune import location
@@ -22,6 +22,18 @@ from uopc.runtime.devices import AnyMemory, on
 from uopc.util.lru import LRUCache
 
 _MIN_SHARING = 3  # A symbolic kernel takes about as long to compile as two fixed ones.
+
+
+class _Key(NamedTuple):
+    graph: Any
+    device: str
+    options: tuple[object, ...]  # The settings that matter, and then `choices`.
+    generation: int  # Of the tuning database.
+
+    @property
+    def choices(self) -> Any:
+        """Those of `plan_for`."""
+        return self.options[-1]
 
 
 class _Family:
@@ -57,13 +69,13 @@ def plan_for(
     return _by_sharing_graph.get(key) or _by_sharing_graph.put(key, _plan_in_family(signature, key))
 
 
-def _key_of(signature: GraphSignature, device: str, choices: object = ()) -> Any:
+def _key_of(signature: GraphSignature, device: str, choices: tuple[Choice, ...] | None) -> _Key:
     now = settings.current()
     options = now.beam, now.beam_seconds, now.noopt, now.threads, now.tf32, now.cache, now.tuning
-    return signature.key, device, (*options, choices), location.generation
+    return _Key(signature.key, device, (*options, choices), location.generation)
 
 
-def _own_plan(signature: GraphSignature, key: Any) -> Plan:
+def _own_plan(signature: GraphSignature, key: _Key) -> Plan:
     if (plan := _plans.get(key)) is None:
         plan = _new_plan(signature, key, PlanForm(signature.hints()), _reason(key))
         _plans.put(key, plan)
@@ -71,10 +83,10 @@ def _own_plan(signature: GraphSignature, key: Any) -> Plan:
 
 
 def _new_plan(
-    signature: GraphSignature, key: Any, form: PlanForm, reason: str, sizes: Sequence[int] = ()
+    signature: GraphSignature, key: _Key, form: PlanForm, reason: str, sizes: Sequence[int] = ()
 ) -> Plan:
     """`sizes` are the values of the form's scalars for this graph."""
-    target, choices, searches = target_of(key[1]), key[2][-1], settings.current().beam
+    target, choices, searches = target_of(key.device), key.choices, settings.current().beam
 
     def make() -> Plan:
         if choices is not None:
@@ -93,16 +105,16 @@ def _new_plan(
         return compile_unlocked(make)
 
 
-def _reason(key: Any) -> str:
+def _reason(key: _Key) -> str:
     if not settings.current().debug:
         return ""
     return why_new(key, [*_by_sharing_graph.latest_keys(), *_plans.latest_keys()])
 
 
-def _family_of(signature: GraphSignature, key: Any) -> tuple[_Family, Numbers, Numbers]:
+def _family_of(signature: GraphSignature, key: _Key) -> tuple[_Family, Numbers, Numbers]:
     """Also returns the graph's numbers, which it notes if they are the first."""
     skeleton, sizes, others = split_off_numbers(signature)
-    family_key = skeleton, *key[1:3]
+    family_key = skeleton, key.device, key.options
     family = _families.get(family_key) or _families.put(family_key, _Family())
     if sizes not in family.own and len(family.own) < own_plans():
         family.own.append(sizes)
@@ -110,12 +122,12 @@ def _family_of(signature: GraphSignature, key: Any) -> tuple[_Family, Numbers, N
     return family, sizes, others
 
 
-def _plan_in_family(signature: GraphSignature, key: Any) -> Plan:
+def _plan_in_family(signature: GraphSignature, key: _Key) -> Plan:
     family, sizes, others = _family_of(signature, key)
     if sizes in family.own or max(sizes) > MAX_SIZE:
         return _own_plan(signature, key)
-    if family.generation != key[3]:  # Tuning has changed the schedules.
-        family.generation, family.shared = key[3], []
+    if family.generation != key.generation:  # Tuning has changed the schedules.
+        family.generation, family.shared = key.generation, []
     for pattern, plan in family.shared:
         if (values := pattern.match(sizes, others)) is not None:
             return plan.at_sizes(values)
@@ -137,7 +149,9 @@ def evaluate(
     `words` overrides BUFFERs' addresses and VARs' bits, and `versions` has BUFFERs for tracers.
     """
     signature = GraphSignature(values, [None] * len(values))
-    return _run(_own_plan(signature, _key_of(signature, device)), signature, words, versions or {})
+    return _run(
+        _own_plan(signature, _key_of(signature, device, ())), signature, words, versions or {}
+    )
 
 
 def evaluate_each(
@@ -156,11 +170,11 @@ def evaluate_each(
             len(members := families.get(skeleton, {})) < _MIN_SHARING
             or (sizes, others) not in members
         ):
-            plan = _own_plan(signature, _key_of(signature, device))
+            plan = _own_plan(signature, _key_of(signature, device, ()))
         else:
             if skeleton not in shared:
                 pattern = SizePattern(last := [*members.values()][-1], [*members])
-                plan = _new_plan(last, _key_of(last, device), pattern.form, "weights")
+                plan = _new_plan(last, _key_of(last, device, ()), pattern.form, "weights")
                 shared[skeleton] = pattern, plan
             pattern, plan = shared[skeleton]
             plan = plan.at_sizes(pattern.match(sizes, others) or ())

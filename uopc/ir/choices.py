@@ -61,12 +61,22 @@ class Chooser:
         self.used: set[Choice] = set()  # Those of `choices` that it has taken, if it records.
         self.decisions: dict[tuple[str, str], Decision] = {}
 
+    @property
+    def is_active(self) -> bool:
+        return any(map(self.minds, KINDS))
+
     def minds(self, kind: str) -> bool:
         """If not, the heuristics decide, and nothing needs to list their alternatives."""
         return self._records or kind in self._kinds
 
-    def wanted(self, kind: str, node: UOp) -> str | None:
-        return self._values.get((kind, self._site(node))) if kind in self._kinds else None
+    def wanted(self, kind: str, node: UOp, legal: Sequence[str]) -> str | None:
+        """The value of its choice for this site, if it has a legal one."""
+        value = self._values.get((kind, self._site(node))) if kind in self._kinds else None
+        if value is None or value in legal:
+            return value
+        choice = Choice(kind, self._site(node), value)
+        warn(f"uopc skips {choice}: expected one of {', '.join(legal)}")
+        return None
 
     def note(self, kind: str, node: UOp, taken: str, values: Sequence[str], stake: float) -> None:
         if not self._records or not set(values) - {taken}:
@@ -84,11 +94,8 @@ class Chooser:
         """One of `values`, which are all legal."""
         if not self.minds(kind):
             return default
-        legal, taken = [default, *(x for x in values() if x != default)], self.wanted(kind, node)
-        if taken is not None and taken not in legal:
-            choice = Choice(kind, self._site(node), taken)
-            warn(f"uopc skips {choice}: expected one of {', '.join(legal)}")
-        self.note(kind, node, taken := taken if taken in legal else default, legal, stake)
+        legal = [default, *(value for value in values() if value != default)]
+        self.note(kind, node, taken := self.wanted(kind, node, legal) or default, legal, stake)
         return taken
 
     def _site(self, node: UOp) -> str:

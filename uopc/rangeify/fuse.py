@@ -109,7 +109,7 @@ class Fuser:
             sizes = [terms.shape[axis] for axis in axes]
             loops, counters = draft.open_loops(sizes, AxisType.REDUCE, draft.loops_around(point))
             reads = [(estimate, point), (terms, point.with_axes(axes, counters))]
-            draft.is_a_transform = True
+            draft.has_repair = True
         elif op is Ops.GATHER:
             axis = node.arg.axis
             index = draft.index_from_data(Element(node.index, point), node.source.shape[axis])
@@ -127,7 +127,10 @@ class Fuser:
         extra, reason = self._cost_of_inlining(node, uses)
         is_open = self._chooser.minds("FUSION") and self._could_be_stored(node, uses, extra)
         legal = ["store", *["inline"] * math.isfinite(extra)] if is_open else []
-        wanted = self._chooser.wanted("FUSION", node) if is_open else None
+        # One site may have readers that allow it to be inlined in some places only.
+        wanted = (
+            self._chooser.wanted("FUSION", node, ["store", "inline", "stage"]) if is_open else None
+        )
         taken = wanted if wanted in legal else None
         if taken is None and extra > 0 and len(uses) == 1:
             refusal = self._stage(node, *next(iter(uses.items())))
@@ -195,7 +198,7 @@ class Fuser:
     def _why_not_fused(self, node: UOp, draft: KernelDraft, point: Point) -> str:
         """Why the kernel would be hard to schedule with this reduction in it, or else ""."""
         nest, params = draft.loops_around(point), self._params
-        if draft.is_a_transform or (node.op is Ops.REPAIR and not self._is_plain(draft, point)):
+        if draft.has_repair or (node.op is Ops.REPAIR and not self._is_plain(draft, point)):
             return "a convolution's transform shares its kernel only with elementwise work"
         if point.gate is not sym.TRUE:
             return "it has a reduction, and is read through padding or a concatenation"
@@ -266,7 +269,7 @@ class Fuser:
         Returns None on success, and otherwise why not, which is "" if that is not worth saying.
         """
         params = self._params
-        if draft.is_full or draft.is_a_transform or self._costs.follows_a_transform(node):
+        if draft.is_full or draft.has_repair or self._costs.follows_a_transform(node):
             return ""
         if draft.matmuls and self._costs.is_a_costly_mask(node):
             return ""

@@ -68,7 +68,7 @@ class KernelDraft:
     dequantising: set[UOp] = field(default_factory=set)  # The prologues of its matmuls.
     sealed_loops: set[UOp] = field(default_factory=set)  # A matmul's or a scan's: none go inside.
     tuple_loop: UOp | None = None  # Of its reduction of tuples. To the terms it is an outer loop.
-    is_a_transform: bool = False  # Whether it has a REPAIR, whose estimate needs unrolled loops.
+    has_repair: bool = False  # A REPAIR's estimate needs unrolled loops.
     work: float = 0
     elementwise_ops: int = 0
 

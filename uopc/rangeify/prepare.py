@@ -137,13 +137,14 @@ def split_a_long_scan_among_blocks(scan: UOp, x: UOp) -> UOp | None:
 def split_a_long_scan(scan: UOp, x: UOp, params: FusionParams = CPU_FUSION) -> UOp | None:
     """Each task scans a part, to which the total of the parts before it is then applied."""
     (axis, op), part = scan.arg, params.scan_part
-    if is_empty(x.shape):
+    # A part's product could overflow, though that from the start does not.
+    if is_empty(x.shape) or (op is Ops.MUL and x.dtype.is_float):
         return None
     length = sym.typical(size := x.shape[axis])
     scans = sym.elements(x.shape) // length
     if length < params.min_split_scan or not 0 < scans < params.enough_scans:
         return None
-    if x.dtype.is_float and op in (Ops.ADD, Ops.MUL):  # As within one scan.
+    if x.dtype.is_float and op is Ops.ADD:  # As within one scan.
         x = x.cast(dtypes.float64)
     head, tail, parts = x.shape[:axis], x.shape[axis + 1 :], sym.ceildiv(size, part)
     start, zeros = dag.identity(op, x.dtype), [0] * len(x.shape)

@@ -152,3 +152,19 @@ def test_the_kernels_of_a_function_and_the_schedule_of_a_row():
 def test_the_experiment_runs(capsys):
     plans.main(["--seconds", "1", "--side", "16"])
     assert capsys.readouterr().err.count("BEAM=1: ") >= 2
+
+
+def test_a_larger_budget_searches_again_and_bad_choices_and_lost_pins_are_errors():
+    x, taps, errors = Tensor(IMAGE), [Tensor(each) for each in TAPS], []
+    tuning.pin(tuning.heuristic(layers(x, taps).kernels()[-1]))
+
+    def strategy(search):
+        search.measure([Choice("NOPE", "x", "y")])
+        im2col(search)
+        errors.extend(trial.error for trial in search.trials[1:])
+
+    for seconds in 10, 11, 100:
+        with Context(BEAM=1, BEAM_SECONDS=seconds), tuning.using(plan_strategy=strategy):
+            jit(layers)(x, taps)
+    lost = "it lacks a kernel whose schedule is pinned"
+    assert errors == ["the plan has no place for NOPE(x,y)", lost] * 2

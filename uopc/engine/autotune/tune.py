@@ -183,7 +183,7 @@ def _tune(kernels: Sequence[Kernel], target: Target, width: int, group: SearchPe
         most = math.inf if chosen else width * SECONDS_PER_KERNEL * worth
         return min(seconds * job.plan_seconds / among, most)
 
-    to_search = [job for job in jobs if _needs_search(job.entry, width, budget(job, total, whole))]
+    to_search = [job for job in jobs if needs_search(job.entry, width, budget(job, total, whole))]
     if group is not None:
         budgets = {job.entry.kernel: budget(job, total, whole) for job in to_search}
         mine = peers.share_of(group, str(database.Machine.of(target)), budgets)
@@ -222,7 +222,7 @@ def _rough_seconds(kernel: Kernel) -> float:
     return rough_seconds(kernel.flops, kernel.bytes_moved)
 
 
-def _needs_search(entry: TuningEntry, width: int, seconds: float) -> bool:
+def needs_search(entry: TuningEntry, width: int, seconds: float) -> bool:
     """A kernel that mattered little in one plan is searched again if it matters in another."""
     if entry.pinned or entry.at_the_roof or seconds < SHORTEST_SEARCH:
         return False

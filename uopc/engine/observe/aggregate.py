@@ -12,7 +12,7 @@ from uopc.engine.backend import backend_for
 from uopc.engine.observe import records
 from uopc.engine.observe.attribution import PlanAtCallSite, op_name
 from uopc.engine.observe.recorder import Recorder
-from uopc.engine.observe.scheduled_kernel import BY_RECORD
+from uopc.engine.observe.scheduled_kernel import link
 from uopc.engine.size_formulas import size_evaluator
 from uopc.runtime.cpu.roofline import READ_BYTES, Roofline
 from uopc.target import Target
@@ -58,7 +58,7 @@ def add_up(recorder: Recorder) -> records.ProfileData:
             compile_seconds=compiling.pop(record.name, 0), roof_share=share,
         )  # fmt: skip
         kernels.append(timed)
-        BY_RECORD[timed] = plan.kernels[number]
+        link(timed, plan.kernels[number])
     plans = []
     for plan, runs in recorder.runs.items():
         steps = [(plan, number) for number in range(len(plan.kernels))]

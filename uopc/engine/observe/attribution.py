@@ -21,7 +21,7 @@ from uopc.engine.flatten import FIRST_PLACE
 from uopc.engine.layout import PlanLayout
 from uopc.engine.observe.format import short_location
 from uopc.engine.observe.records import Edge, KernelRecord, Line
-from uopc.engine.observe.scheduled_kernel import BY_RECORD, ScheduledKernel
+from uopc.engine.observe.scheduled_kernel import ScheduledKernel, link
 from uopc.engine.placement import lifetimes_of
 from uopc.engine.signature import GraphSignature
 from uopc.engine.storage import size_in_bytes
@@ -115,7 +115,7 @@ class PlanAtCallSite:
             kernel.unscheduled.flops, kernel.unscheduled.bytes_moved, opts_text(kernel.scheduler),
             kernel.opts_from, kernel.nest, "\n".join(boundaries),
         )  # fmt: skip
-        BY_RECORD[record] = kernel
+        link(record, kernel)
         return record
 
 

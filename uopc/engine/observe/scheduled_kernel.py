@@ -1,8 +1,8 @@
 """A scheduled kernel in each of its printed forms."""
 
+import weakref
 from dataclasses import dataclass
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 from uopc.codegen.cpu import decompose
 from uopc.engine.compile import scheduled, source_of
@@ -42,5 +42,10 @@ class ScheduledKernel:
         return {name: listing([stage.ast]) for name, stage in stages.items()}
 
 
-# A record is plain data, which can be pickled. In this process it also leads back to its kernel.
-BY_RECORD: WeakKeyDictionary[KernelRecord, ScheduledKernel] = WeakKeyDictionary()
+# A record is plain data, which can be pickled. In this process its id also leads to its kernel.
+BY_RECORD: dict[int, ScheduledKernel] = {}
+
+
+def link(record: KernelRecord, kernel: ScheduledKernel) -> None:
+    BY_RECORD[id(record)] = kernel
+    weakref.finalize(record, BY_RECORD.pop, id(record))

@@ -74,10 +74,12 @@ def tune_subject(subject: Subject) -> None:
     if state > _MAX_STATE_BYTES or _rough_seconds(signature) < _LEAST_SECONDS:
         return
     earlier = database.read_plan(subject.key, subject.target)
-    if earlier is not None and (earlier.pinned or earlier.width >= now.beam):
+    # The budget as it is stated, before a quick plan gets less of it.
+    budget = now.beam_seconds * tune.SHARE_FOR_CHOICES or now.beam * tune.SECONDS_FOR_CHOICES
+    if earlier is not None and not tune.needs_search(earlier, now.beam, budget):
         return
     try:
-        tuner = _PlanTuner(subject, earlier)
+        tuner = _PlanTuner(subject, earlier, budget)
     except CheckFailed:
         return
     tuner.search_choices(now.beam)
@@ -92,7 +94,10 @@ def _rough_seconds(signature: GraphSignature) -> float:
 
 
 class _PlanTuner:
-    def __init__(self, subject: Subject, earlier: database.TuningEntry | None) -> None:
+    def __init__(
+        self, subject: Subject, earlier: database.TuningEntry | None, budget: float
+    ) -> None:
+        self._budget = budget
         self._subject, self._earlier, self._inputs = subject, earlier, subject.inputs()
         self._first, trial = self._build(())
         types = [value.dtype for value in subject.signature.outputs]
@@ -101,6 +106,8 @@ class _PlanTuner:
         self._best_run, self._best = self._first, trial._replace(seconds=seconds)
         self._on_trial: Callable[[], object] = lambda: None
         self._has_tried = False
+        entries = [database.read(x, subject.target) for x in self._first.made.layout.kernels()]
+        self._pinned = {entry.kernel for entry in entries if entry is not None and entry.pinned}
 
     def _build(self, choices: Sequence[Choice]) -> tuple[PlanRun, PlanTrial]:
         """The trial has no time yet. It keeps the choices whose sites the plan still has."""
@@ -117,7 +124,9 @@ class _PlanTuner:
         self._has_tried = True
         try:
             run, trial = self._build(choices)
-            error = "" if self._expected.agrees_with(run) else "its results differ too much"
+            error = self._fault_of(
+                run, [x for x in choices if x not in (*best.choices, *trial.choices)]
+            )
         except (CheckFailed, CompileError, MemoryError) as fault:
             trial, error = PlanTrial(tuple(choices), (), 0.0), f"{type(fault).__name__}: {fault}"
         changes = " ".join(str(choice) for choice in choices if choice not in best.choices)
@@ -133,10 +142,17 @@ class _PlanTuner:
             self._best_run, self._best = run, trial
         return trial, is_better
 
+    def _fault_of(self, run: PlanRun, unused: Sequence[Choice]) -> str:
+        if unused:
+            return f"the plan has no place for {', '.join(map(str, unused))}"
+        if not self._pinned <= {kernel.ast_key for kernel in run.made.spec.kernels}:
+            return "it lacks a kernel whose schedule is pinned"
+        return "" if self._expected.agrees_with(run) else "its results differ too much"
+
     def search_choices(self, width: int) -> None:
         worth = min(self._best.seconds / _FULL_BUDGET_FROM, 1) ** 0.5
-        given = settings.current().beam_seconds * tune.SHARE_FOR_CHOICES
-        search = PlanSearch(self, self._best, given or width * tune.SECONDS_FOR_CHOICES * worth)
+        worth = 1 if settings.current().beam_seconds else worth
+        search = PlanSearch(self, self._best, self._budget * worth)
 
         def resumed(search: PlanSearch) -> None:
             if self._earlier is not None and self._earlier.choices:
@@ -148,7 +164,8 @@ class _PlanTuner:
             try:
                 run_plan_search(search, resumed)
             finally:  # After Ctrl-C the entry is used, and the next search resumes from it.
-                self._store(0, self._best.choices, self._best.seconds, search.trials[0].seconds)
+                if self._best.choices:
+                    self._store(0, self._best.choices, self._best.seconds, search.trials[0].seconds)
 
     def search_schedules(self, width: int) -> None:
         before, target = self._best_run, self._subject.target
@@ -201,6 +218,7 @@ class _PlanTuner:
             width,
             seconds or None,
             usual or None,
+            self._budget,
             choices=choices,
         )
         tune.store(entry, self._earlier)

@@ -6,6 +6,7 @@ the graph overwrites is a copy, so the user's tensors stay as they are.
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from uopc.engine.storage import size_in_bytes
 from uopc.engine.table import Table
 from uopc.ir.uop import UOp
 from uopc.runtime.cpu.memory import Memory
+from uopc.runtime.devices import on
 from uopc.runtime.steps import StopIfSet
 from uopc.target import Target
 
@@ -29,6 +31,7 @@ Array = np.ndarray[Any, Any]
 WHOLE = ""  # In place of a kernel's key, the time of a plan whose launches repeat in loops.
 MIN_GAIN = 0.03  # Of the time of the kernels that differ. Less is noise.
 _SHORTEST_ROUND, _LEAD, _MOST_ROUNDS = 4e-3, 5, 11
+_FIRST_ROUNDS_NOISE = 0.4  # One round that loses by more settles it. Later ones need less.
 _TOLERANCES = {
     dtypes.float64: 1e-10,
     dtypes.float32: 1e-4,
@@ -36,7 +39,7 @@ _TOLERANCES = {
     dtypes.bfloat16: 3e-2,
 }
 # A result may also be off by this many times what it changes if the inputs lose their last bits.
-_NOISE, _SENSITIVITY_MARGIN = 1e-6, 30
+_NOISE, _SENSITIVITY_MARGIN = 3e-6, 10
 
 
 class CheckFailed(Exception):
@@ -51,7 +54,8 @@ class Inputs:
         bound: Mapping[UOp, UOp], sizes: Sequence[int] = (),
     ) -> None:  # fmt: skip
         """`sizes` are those of a `SizePattern`."""
-        self.originals, self.bound, self.sizes = memories, bound, sizes
+        self.originals = {node: on("CPU", memory) for node, memory in memories.items()}
+        self.bound, self.sizes = bound, sizes
         self.copies = {x: Memory(memories[x].nbytes) for x in overwritten if x is not None}
 
     def restore(self) -> None:
@@ -100,12 +104,20 @@ class PlanRun:
         return PlanRun(self._signature, self.made, self._target, inputs, self._hoisted)
 
     def results(self) -> list[Array]:
+        """Of floats that it overwrites, the change: a wrong update may be small beside a weight."""
         self.inputs.restore()
         if self._executable.run(self._table) >= 0:
             raise CheckFailed
         outputs = enumerate(self._outputs, self._signature.first_output_slot)
         memories = [memory or self._table.allocated[slot] for slot, memory in outputs]
-        return [_values(x, y.dtype) for x, y in zip(memories, self._signature.outputs, strict=True)]
+        results = [
+            _values(x, y.dtype) for x, y in zip(memories, self._signature.outputs, strict=True)
+        ]
+        for number, old in enumerate(self._signature.overwritten):
+            if old is not None and old.dtype.is_float:
+                before = _values(self.inputs.originals[old], old.dtype)
+                results[number] = results[number] - np.where(np.isfinite(before), before, 0)
+        return results
 
     def times(self, by_kernel: bool = True) -> Counter[str]:
         """The seconds of one run, by the key of each kernel's code."""
@@ -152,7 +164,7 @@ def compare(first: PlanRun, second: PlanRun) -> Comparison:
         pairs.append([sum(each[key] for key in (*changed, WHOLE)) + 1e-9 for each in times])
         ratios = [new / old for old, new in pairs]
         lead = sum(1 if ratio < 1 - MIN_GAIN else -1 for ratio in ratios)
-        is_lost = min(ratios) > 1 + 0.4 / len(ratios) ** 2
+        is_lost = min(ratios) > 1 + _FIRST_ROUNDS_NOISE / len(ratios) ** 2
         if is_lost or abs(lead) >= _LEAD or len(ratios) >= _MOST_ROUNDS:
             # Other work on the machine seldom misleads both the median and the best times.
             olds, news = zip(*pairs, strict=True)
@@ -187,13 +199,14 @@ class Expected:
         if not self._knows_sensitivity and not all(map(float.__le__, errors, self._limits)):
             # Some results are all rounding, such as Adam's step for a gradient that should be 0.
             noisy = self._run.on(self._run.inputs.perturbed(self._frozen)).results()
-            changes = [_SENSITIVITY_MARGIN * x for x in map(_error, noisy, self._results)]
+            moved = map(_error, noisy, self._results)
+            changes = [_SENSITIVITY_MARGIN * min(x, 1) * math.isfinite(x) for x in moved]
             self._limits, self._knows_sensitivity = [*map(max, self._limits, changes)], True
         return all(map(float.__le__, errors, self._limits))
 
 
 def _error(got: Array, expected: Array) -> float:
-    """Relative, over the whole array. Infinite unless the two agree on what is not finite."""
+    """Relative, in the Euclidean norm. Infinite unless the two agree on what is not finite."""
     if np.array_equal(got, expected):
         return 0.0
     got, expected = got.astype(np.float64), expected.astype(np.float64)
@@ -202,6 +215,6 @@ def _error(got: Array, expected: Array) -> float:
         return float("inf")
     with np.errstate(all="ignore"):
         distance, size = (
-            np.abs(x).sum() for x in (got[finite] - expected[finite], expected[finite])
+            np.linalg.norm(x) for x in (got[finite] - expected[finite], expected[finite])
         )
         return float(np.nan_to_num(distance / size if distance else 0.0, nan=np.inf, posinf=np.inf))
