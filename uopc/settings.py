@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     find_nan: bool = False
     dynamic: bool = True
     autocast: str = ""  # The name of a dtype. Only `autocast` sets it.
+    wino: bool = True
 
 
 def _count(value: Any) -> int:
@@ -83,6 +84,7 @@ _SPECS = {
     "UOPC_CACHE_MB": _Spec("cache_mb", _count, "a whole number of MiB, 0 or more"),
     "UOPC_TUNING": _Spec("tuning", os.fspath, "a folder"),
     "UOPC_VERIFY": _Spec("verify", _switch, "0 or 1"),
+    "WINO": _Spec("wino", _switch, "0 or 1"),
 }
 
 

@@ -138,6 +138,9 @@ def using(
 
     `plan_strategy` is a function of a `PlanSearch`, which looks for a plan's choices.
     """
+    for function in strategy, plan_strategy:
+        if not (function is None or callable(function)):
+            raise TypeError(f"using: a strategy is a function, got {type(function).__name__}")
     # What is left out stays as an enclosing block set it.
     pairs = zip((strategy, model, log, plan_strategy), tune.plugins.get(), strict=True)
     chosen: list[Any] = [outer if given is None else given for given, outer in pairs]

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.support.choices import choosing, run_with
-from uopc import GlobalCounters, Tensor, jit, scan
+from uopc import Context, GlobalCounters, Tensor, jit, scan
+from uopc.errors import NanError
 from uopc.ir.choices import KINDS
 from uopc.opt import Target
 from uopc.target import has_fma
@@ -119,3 +120,14 @@ def test_a_huge_input_or_a_blank_region_stays_within_its_windows():
     got = jit(lambda x: x.conv2d(weight, padding=1))(Tensor(x)).numpy()
     np.testing.assert_allclose(got, Tensor(x).conv2d(weight, padding=1).numpy(), 1e-2, 1e-4)
     assert not got[:, :, 19:].any()
+
+
+@FMA
+def test_winograd_can_be_forbidden_and_does_not_mislead_the_hunt_for_a_nan():
+    weight, x = Tensor(normal(64, 64, 3, 3)), Tensor(normal(1, 64, 24, 24))
+    convolve = jit(lambda x: x.conv2d(weight, padding=1).sqrt())
+    with Context(FIND_NAN=1), pytest.raises(NanError, match="sqrt made a NaN"):
+        convolve(x)
+    with Context(WINO=0):
+        (direct := jit(lambda x: x.conv2d(weight, padding=1)))(x)
+        assert max(kernel.flops for kernel in direct.kernels()) >= 2 * 9 * 64 * x.numel()

@@ -101,3 +101,9 @@ def test_a_recurrent_state_goes_on_growing_under_autocast():
     with autocast():
         _, (_, cell) = layer(x)
     assert cell.item() == pytest.approx(layer(x)[1][1].item(), rel=0.01)  # In bfloat16 it stalls.
+
+
+def test_a_loop_packs_a_16_bit_weight_once():
+    weight, rows = (Tensor.eye(64) / 2).half().realize(), Tensor.ones(3, 64, 64, dtype="float16")
+    last, _ = scan(lambda state, row: (state @ weight + row, state), rows[0], rows)
+    assert last.float().mean().item() == 1.875

@@ -1,5 +1,6 @@
 """The algorithms that can serve a convolution, and the one that it gets without a search."""
 
+from uopc import settings
 from uopc.algorithms import winograd
 from uopc.algorithms.convolution import Convolution, convolution_in
 from uopc.ir import dag
@@ -15,12 +16,16 @@ _MAX_COPY_BYTES = 1 << 28  # Of the windows that im2col stores.
 _LIKELIEST_TILE = 4
 
 
+def _allows_winograd(target: Target) -> bool:
+    return settings.current().wino and has_fma(target)
+
+
 def usual_algorithm(conv: Convolution, is_frozen: bool, target: Target) -> str:
     channels, outputs = conv.count(conv.channels), conv.count(conv.outputs)
     is_3x3 = [conv.terms.shape[slide.tap] for slide in conv.slides] == [3, 3]
     is_plain = is_3x3 and not (conv.is_weight_gradient or conv.groups)
     is_narrow = all(map(before_widening, conv.terms.src))
-    if not (is_frozen and is_plain and has_fma(target)) or is_narrow:
+    if not (is_frozen and is_plain and _allows_winograd(target)) or is_narrow:
         return "direct"
     if min(channels, outputs) < CHOICES.min_winograd_channels:
         return "direct"
@@ -35,7 +40,7 @@ def usual_algorithm(conv: Convolution, is_frozen: bool, target: Target) -> str:
 
 def algorithms_for(conv: Convolution, target: Target) -> list[str]:
     """The likeliest to win come first."""
-    sizes = winograd.tile_sizes(conv) if has_fma(target) else []
+    sizes = winograd.tile_sizes(conv) if _allows_winograd(target) else []
     found = [f"winograd{m}" for m in sorted(sizes, key=lambda m: (abs(m - _LIKELIEST_TILE), -m))]
     windows = unbroadcast(conv.terms.src[conv.side])
     found += ["channels_last"] * bool(conv.channels or conv.groups)

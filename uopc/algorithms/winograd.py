@@ -27,7 +27,7 @@ from uopc.ir.uop import Dim, Shape, UOp, upper
 
 # By n. Each also has 0, infinity and the negative of each. Those near 1 lose the fewest bits.
 _POSITIVE_POINTS = {4: ("1",), 6: ("5/8", "3/2"), 8: ("1/2", "1", "2")}
-_MAX_CONTRAST = 128  # Between the largest input of a tile and that of one of its windows.
+_MAX_CONTRAST = 128  # Between a tile's largest pixel and a window's, each summed over channels.
 Matrix = list[list[float]]
 
 
@@ -119,7 +119,7 @@ def by_winograd(conv: Convolution, m: int) -> UOp:
 def _trust(image: UOp, counts: Sequence[Dim], m: int, r: int) -> UOp:
     """A factor for each position: NaN to have it repaired, 0 if its window is all 0, and else 1."""
     rank, last = len(counts), len(image.shape) - 1
-    peaks = dag.stored_in_order(dag.reduce(image.alu(Ops.ABS), Ops.MAX, [last]))
+    peaks = dag.stored_in_order(dag.reduce(image.alu(Ops.ABS), Ops.ADD, [last]))
     lead, sizes = image.shape[:2], [sym.as_dim(count * m) for count in counts]
 
     def largest(length: int, step: int, positions: Sequence[Dim]) -> UOp:

@@ -72,7 +72,7 @@ def plan_for(
 def _key_of(signature: GraphSignature, device: str, choices: tuple[Choice, ...] | None) -> _Key:
     now = settings.current()
     options = now.beam, now.beam_seconds, now.noopt, now.threads, now.tf32, now.cache, now.tuning
-    return _Key(signature.key, device, (*options, choices), location.generation)
+    return _Key(signature.key, device, (*options, now.wino, choices), location.generation)
 
 
 def _own_plan(signature: GraphSignature, key: _Key) -> Plan:

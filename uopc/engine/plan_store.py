@@ -17,7 +17,7 @@ from uopc.target import Target
 def key_for(target: Target, *parts: object) -> str:
     """For `parts`, with all else that has a say in a plan, except the tuning database."""
     now, compiler = settings.current(), backend_for(target).compiler_version()
-    choices = now.beam, now.beam_seconds, now.noopt, now.verify, now.autocast
+    choices = now.beam, now.beam_seconds, now.noopt, now.verify, now.autocast, now.wino
     return cache.key_for(target, target.costs, compiler, choices, parts)
 
 

@@ -57,7 +57,7 @@ def packed_operand(
     """
     weight, other = matmul.factors[side], matmul.factors[1 - side]
     matrix = unbroadcast(weight.value)
-    if weight.is_windowed or is_panels(dag.peel(matrix, MOVEMENT)[0]):
+    if weight.is_windowed or is_panels(dag.peel(matrix, MOVEMENT | {Ops.CAST})[0]):
         return None
     is_depthwise = other.is_windowed and not matmul.free_axes[side]
     if len(columns := matmul.batch_axes if is_depthwise else matmul.free_axes[side]) != 1:

@@ -111,6 +111,8 @@ def _blame(node: UOp, sources: Sequence[UOp], own: int) -> UOp:
         return dag.expand(_NONE, shape)
     if iterations_read(node):  # A loop is blamed as a whole, unless a NaN went into it.
         return dag.expand(_NONE, shape)
+    if op is Ops.TRANSFORM:  # Its NaNs are repaired, so only the definition's count.
+        return dag.expand(_NONE, shape)
     if op is Ops.HOLE:
         return dag.hole(shape, _BLAME)
     if op in (Ops.BUFFER, Ops.VAR):
@@ -139,6 +141,8 @@ def _blame(node: UOp, sources: Sequence[UOp], own: int) -> UOp:
         inherited = dag.scatter(sources[0], sources[1], node.index, node.arg.axis, combine)
     elif op is Ops.REDUCE:
         inherited = dag.reduce(_worst(sources[: len(terms_of(node))]), Ops.MAX, node.arg.axes)
+    elif op is Ops.REPAIR:
+        inherited = dag.reduce(sources[1], Ops.MAX, node.arg.axes)
     elif op is Ops.SCAN:
         inherited = dag.scan(sources[0], Ops.MAX, node.arg.axis)
     elif op is Ops.WHERE:
