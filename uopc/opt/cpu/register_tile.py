@@ -197,8 +197,7 @@ def _tiles_along(
     takes_row_pairs = block.value.op is Ops.DOT and block.value.arg.is_matrix
     guarding = 1 + CPU.guarded_lanes_penalty * (axis in guarded)
 
-    is_thrice = size_of(axis) % (3 * width) == 0 and size_of(axis) % (2 * width) != 0
-    for vectors in (*_VECTORS_PER_ROW, *[3] * is_thrice):
+    for vectors in _VECTORS_PER_ROW:
         # Registers hold the accumulators, one row of the vector operand and one broadcast.
         operands = (vectors + 1) * (2 if takes_row_pairs else 1)  # Its words are twice as wide.
         max_rows = min((target.vector_registers - operands) // vectors, CPU.max_tile_rows)
