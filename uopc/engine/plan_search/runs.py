@@ -151,7 +151,7 @@ class Comparison(NamedTuple):
     seconds: float  # Of those kernels in the first.
 
 
-def compare(first: PlanRun, second: PlanRun) -> Comparison:
+def compare(first: PlanRun, second: PlanRun, least_rounds: int = 1) -> Comparison:
     """Runs them in turn, until one is clearly ahead in the kernels that differ."""
     by_kernel = first.is_straight and second.is_straight
     keys = first.counts | second.counts
@@ -165,7 +165,8 @@ def compare(first: PlanRun, second: PlanRun) -> Comparison:
         ratios = [new / old for old, new in pairs]
         lead = sum(1 if ratio < 1 - MIN_GAIN else -1 for ratio in ratios)
         is_lost = min(ratios) > 1 + _FIRST_ROUNDS_NOISE / len(ratios) ** 2
-        if is_lost or abs(lead) >= _LEAD or len(ratios) >= _MOST_ROUNDS:
+        is_settled = len(ratios) >= least_rounds and (is_lost or abs(lead) >= _LEAD)
+        if is_settled or len(ratios) >= _MOST_ROUNDS:
             # Other work on the machine seldom misleads both the median and the best times.
             olds, news = zip(*pairs, strict=True)
             ratio = max(statistics.median(ratios), min(news) / min(olds))
@@ -173,17 +174,12 @@ def compare(first: PlanRun, second: PlanRun) -> Comparison:
 
 
 def compare_whole(first: PlanRun, second: PlanRun) -> Comparison:
-    """Adds up each kernel's median, which a burst of other work on the machine hardly moves."""
-    if first.counts == second.counts:
+    """For the whole plans. The kernels that they share count as equal, as they only add noise."""
+    ratio, changed = compare(first, second, _MOST_ROUNDS)
+    if not changed:
         return Comparison(1.0, 0.0)
-    first.inputs.restore()
-    by_kernel = first.is_straight and second.is_straight
-    rounds = [(first.times(by_kernel), second.times(by_kernel)) for _ in range(_MOST_ROUNDS)]
-    old, new = (
-        sum(statistics.median(each[key] for each in times) for key in times[0])
-        for times in zip(*rounds, strict=True)
-    )
-    return Comparison(new / old, old)
+    whole = max(statistics.median(first.times(False).total() for _ in range(3)), changed)
+    return Comparison(1 - changed / whole * (1 - ratio), whole)
 
 
 class Expected:
