@@ -28,7 +28,10 @@ def choose_algorithms(
     nodes: Sequence[UOp], inputs_of: Callable[[UOp], Sequence[UOp]], frozen: Container[UOp],
     target: Target, chooser: Chooser,
 ) -> dict[UOp, UOp]:  # fmt: skip
-    """The new form of each of `nodes` that changes. A node without `inputs_of` it is a leaf."""
+    """The new form of each of `nodes`, or {} if none is rewritten.
+
+    A node whose `inputs_of` are not its own inputs is a leaf.
+    """
     sums = [x for x in nodes if x.op is Ops.REDUCE and x not in frozen and inputs_of(x) is x.inputs]
     sums = [node for node in sums if not is_empty(node.source.shape) and not target.is_gpu]
     groups = siblings.find_siblings(nodes, set(sums)) if chooser.minds("MERGE") else []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from uopc.ir import dag
 from uopc.ir import symbolic as sym
-from uopc.ir.contraction import Contraction
+from uopc.ir.contraction import Contraction, with_factor
 from uopc.ir.ops import MOVEMENT, Ops
 from uopc.ir.panels import unbroadcast
 from uopc.ir.uop import UOp
@@ -57,10 +57,7 @@ class Convolution(NamedTuple):
 
     def with_factor(self, factor: UOp) -> UOp:
         """The same reduction, with another form of the windows."""
-        terms = self.terms
-        factors = [factor if side == self.side else x for side, x in enumerate(terms.src)]
-        terms = terms.with_inputs((*factors, *terms.inputs[2:]))
-        return self.reduction.with_inputs((terms, *self.reduction.inputs[1:]))
+        return with_factor(self.reduction, self.side, factor)
 
 
 def arranged(x: UOp, roles: Sequence[Sequence[int]]) -> UOp:

@@ -1,6 +1,6 @@
 """A matmul may read either operand from a copy in panels, which all its tasks then share."""
 
-from uopc.ir.contraction import Contraction, matmul_in_graph
+from uopc.ir.contraction import Contraction, matmul_in_graph, with_factor
 from uopc.ir.panels import packed_operand
 from uopc.ir.uop import UOp
 from uopc.target import Target
@@ -19,9 +19,8 @@ def packings(matmul: Contraction[int], target: Target) -> list[str]:
 def with_packing(node: UOp, packing: str) -> UOp:
     if packing == "usual" or (matmul := matmul_in_graph(node)) is None:
         return node
-    side, terms = int(packing.startswith("right")), node.source
+    side = int(packing.startswith("right"))
     width = int(packing.removeprefix(("left", "right")[side]))
     if (packed := packed_operand(matmul, side, width)) is None:
         return node
-    factors = [packed if n == side else x for n, x in enumerate(terms.src)]
-    return node.with_inputs((terms.with_inputs((*factors, *terms.inputs[2:])), *node.inputs[1:]))
+    return with_factor(node, side, packed)

@@ -24,7 +24,7 @@ _DEPTH, _MAX_MOVES = 3, 12  # A site looks behind this many operations, and move
 
 
 class Choice(NamedTuple):
-    """One decision about a plan, such as `ALGORITHM(conv_8x64x56x56.3f2a1b,winograd4)`."""
+    """One decision about a plan, such as `ALGORITHM(product_8x64x56x56.3f2a1b,winograd4)`."""
 
     kind: str
     site: str

@@ -71,6 +71,14 @@ def is_unpacked_from(value: UOp, load: UOp) -> bool:
     return has_fields or load.dtype.itemsize < value.dtype.itemsize
 
 
+def with_factor(reduction: UOp, side: int, factor: UOp) -> UOp:
+    """The same sum of products, with another form of one factor."""
+    terms = reduction.source
+    factors = [factor if n == side else x for n, x in enumerate(terms.src)]
+    terms = terms.with_inputs((*factors, *terms.inputs[2:]))
+    return reduction.with_inputs((terms, *reduction.inputs[1:]))
+
+
 def matmul_in_graph(node: UOp) -> Contraction[int] | None:
     """The contraction, if it is like a matmul: unlike a dot product, it uses elements again."""
     if node.op is not Ops.REDUCE or node.arg.op is not Ops.ADD:

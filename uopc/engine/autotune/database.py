@@ -90,7 +90,7 @@ def blank_entry(kernel: Kernel, target: Target) -> TuningEntry:
 
 
 def path_of(kernel: Kernel, target: Target) -> Path:
-    return tuning_folder() / str(Machine.of(target)) / f"{kernel.ast.key.hex()}.json"
+    return location.folder_of(target) / f"{kernel.ast.key.hex()}.json"
 
 
 def read(kernel: Kernel, target: Target, quietly: bool = False) -> TuningEntry | None:

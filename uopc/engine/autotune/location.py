@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+from pathlib import Path
 from typing import NamedTuple
 
 from uopc.settings import tuning_folder
@@ -31,17 +32,22 @@ class Machine(NamedTuple):
         return "-".join(map(str, self))
 
 
+def folder_of(target: Target) -> Path:
+    return tuning_folder() / str(Machine.of(target))
+
+
 def stamps(ast_keys: list[str], target: Target) -> list[str]:
     """For each kernel or plan, a digest of its entry, or "" if it has none."""
     found = dict.fromkeys(ast_keys, "")
-    for key in found if has_entries(target) else ():
-        with contextlib.suppress(OSError):
-            path = tuning_folder() / str(Machine.of(target)) / f"{key}.json"
-            found[key] = hashlib.sha256(path.read_bytes()).hexdigest()
+    if has_entries(target):
+        folder = folder_of(target)
+        for key in found:
+            with contextlib.suppress(OSError):
+                found[key] = hashlib.sha256((folder / f"{key}.json").read_bytes()).hexdigest()
     return [found[key] for key in ast_keys]
 
 
 def has_entries(target: Target) -> bool:
     with contextlib.suppress(OSError, RuntimeError):
-        return (tuning_folder() / str(Machine.of(target))).is_dir()
+        return folder_of(target).is_dir()
     return False

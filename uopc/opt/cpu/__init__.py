@@ -8,6 +8,8 @@ Each kernel falls into one family:
 - A chain has back-to-back GEMMs, or a GEMM and other reductions, over the same rows, as attention
   does. They share the rows of one register tile (`gemm`).
 - A GEMV has too few rows to repay packing, so it runs as blocks of dot products (`gemv`).
+  With weights that are quantised in groups, each group's product runs inside the outer sum.
+- Axes that only select among formulas, as in a Winograd transform, are unrolled (`selections`).
 - A transpose reads along one axis and writes along another, so it is tiled in both (`vectorize`).
 - In any other kernel, each loop nest is vectorised along its cheapest axis (`vectorize`).
 
